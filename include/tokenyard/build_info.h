@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string_view>
+
+namespace tokenyard {
+
+struct BuildInfo {
+  std::string_view version;
+  /// Compute capabilities joined by commas, such as "80,90". Empty in a CPU-only build.
+  std::string_view cuda_architectures;
+  /// The instruction set that the CPU kernels use.
+  std::string_view cpu_isa;
+};
+
+BuildInfo build_info();
+
+}  // namespace tokenyard

@@ -1,0 +1,30 @@
+// Index work that the Python drop-ins need. Private: it may change in any release.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "tokenyard/device.h"
+#include "tokenyard/matrix.h"
+#include "tokenyard/plan.h"
+
+namespace tokenyard::detail {
+
+/// Fills out.rows and out.sources from seats that the caller chose. `mask` and `dest_idx` are
+/// [k, T]; a slot is skipped where its mask is 0 or its row lies outside out.sources.
+void plan_from_seats(const Device& device, ConstMatrix mask, ConstMatrix dest_idx, const Plan& out);
+
+/// weights[t, j] = scores[t, plan.rows[t, j] / capacity], or 0 where that is no expert.
+void pick_scores(const Device& device, ConstMatrix scores, const Plan& plan, int64_t capacity,
+                 Matrix weights);
+
+/// The adjoint of `pick_scores`: scores[t, e] sums the weights of t's slots in expert e.
+void place_scores(const Device& device, ConstMatrix weights, const Plan& plan, int64_t capacity,
+                  Matrix scores);
+
+size_t cumsum_scratch_bytes(const Device& device, int64_t rows, int64_t cols);
+
+/// out = the running sum down each column of the int32 `mask`, minus one.
+void cumsum_sub_one(const Device& device, ConstMatrix mask, Matrix out, Scratch scratch);
+
+}  // namespace tokenyard::detail

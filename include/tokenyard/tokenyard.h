@@ -1,0 +1,8 @@
+// The whole C++ API. docs/cpp.md has the rules that all of it shares.
+#pragma once
+
+#include "tokenyard/build_info.h"
+#include "tokenyard/device.h"
+#include "tokenyard/matrix.h"
+#include "tokenyard/movement.h"
+#include "tokenyard/plan.h"

@@ -1,0 +1,73 @@
+#include "tokenyard/detail/adapters.h"
+
+#include "core/backend.h"
+#include "core/check.h"
+
+namespace tokenyard::detail {
+namespace {
+
+/// Checks either direction between `scores` and `weights`. Rows beyond the last expert are skipped.
+Routes score_routes(const Check& check, const ConstMatrix& scores, const ConstMatrix& weights,
+                    const Plan& plan, int64_t capacity) {
+  Routes routes = check.routes(plan);
+  check.floats("logits", scores);
+  check.shape("logits", scores, plan.num_tokens, scores.cols, "one row per token");
+  check.floats("weights", weights);
+  check.shape("weights", weights, plan.num_tokens, plan.k, "one per slot");
+  const int64_t num_experts = check.range("the number of experts", scores.cols);
+  routes.num_rows = check.range("the number of rows", num_experts * check.range("c", capacity));
+  return routes;
+}
+
+}  // namespace
+
+void plan_from_seats(const Device& device, ConstMatrix mask, ConstMatrix dest_idx,
+                     const Plan& out) {
+  constexpr Check check("colossalai");
+  const Routes routes = check.routes(out);
+  check.integers("mask", mask);
+  check.shape("mask", mask, out.k, out.num_tokens, "k by tokens");
+  check.integers("dest_idx", dest_idx);
+  check.shape("dest_idx", dest_idx, out.k, out.num_tokens, "like mask");
+  const SeatsJob job{mask, dest_idx, routes.num_rows, out.rows.data(), out.sources.data()};
+  std::visit([&](const auto& on) { backend::plan_from_seats(on, job); }, device);
+}
+
+void pick_scores(const Device& device, ConstMatrix scores, const Plan& plan, int64_t capacity,
+                 Matrix weights) {
+  constexpr Check check("colossalai");
+  check.output("weights", weights);
+  const ScoresJob job{scores, weights, score_routes(check, scores, weights, plan, capacity),
+                      static_cast<int32_t>(capacity)};
+  std::visit([&](const auto& on) { backend::pick_scores(on, job); }, device);
+}
+
+void place_scores(const Device& device, ConstMatrix weights, const Plan& plan, int64_t capacity,
+                  Matrix scores) {
+  constexpr Check check("colossalai");
+  check.output("logits", scores);
+  const ScoresJob job{weights, scores, score_routes(check, scores, weights, plan, capacity),
+                      static_cast<int32_t>(capacity)};
+  std::visit([&](const auto& on) { backend::place_scores(on, job); }, device);
+}
+
+size_t cumsum_scratch_bytes(const Device& device, int64_t rows, int64_t cols) {
+  constexpr Check check("cumsum_sub_one");
+  check.range("the number of tokens", rows);
+  check.range("the number of experts", cols);
+  if (rows * cols == 0) return 0;
+  return std::visit([&](const auto& on) { return backend::cumsum_bytes(on, rows, cols); }, device);
+}
+
+void cumsum_sub_one(const Device& device, ConstMatrix mask, Matrix out, Scratch scratch) {
+  constexpr Check check("cumsum_sub_one");
+  check.dtype("mask", mask, DType::kInt32);
+  check.output("out", out);
+  check.dtype("out", out, DType::kInt32);
+  check.shape("out", out, mask.rows, mask.cols, "like mask");
+  const Arena arena = check.scratch(scratch, cumsum_scratch_bytes(device, mask.rows, mask.cols));
+  if (out.rows * out.cols == 0) return;
+  std::visit([&](const auto& on) { backend::cumsum(on, {mask, out, -1}, arena); }, device);
+}
+
+}  // namespace tokenyard::detail

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <stdexcept>
+#include <string_view>
+
+#include "core/arena.h"
+#include "core/jobs.h"
+#include "tokenyard/detail/error.h"
+#include "tokenyard/plan.h"
+
+namespace tokenyard::detail {
+
+constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max();
+
+/// Argument checks for one operation. Each throws std::invalid_argument.
+class Check {
+ public:
+  using Name = std::string_view;
+
+  explicit constexpr Check(Name op) : op_(op) {}
+
+  template <class... Parts>
+  [[noreturn]] void fail(const Parts&... parts) const {
+    throw std::invalid_argument(message(op_, parts...));
+  }
+
+  /// Returns `value`, which must lie in [low, high].
+  int32_t range(Name name, int64_t value, int64_t low = 0, int64_t high = kMaxIndex) const;
+  /// Returns num_tokens * k.
+  int32_t slots(int64_t num_tokens, int64_t k) const;
+
+  void input(Name name, const ConstMatrix& matrix) const;
+  void output(Name name, const ConstMatrix& matrix) const;
+  void floats(Name name, const ConstMatrix& matrix) const;
+  void integers(Name name, const ConstMatrix& matrix) const;
+  void dtype(Name name, const ConstMatrix& matrix, DType expected) const;
+  /// `what` names the expected shape: "one per slot".
+  void shape(Name name, const ConstMatrix& matrix, int64_t rows, int64_t cols, Name what) const;
+  void apart(Name name, const ConstMatrix& a, Name other, const ConstMatrix& b) const;
+  void array(Name name, std::span<const int32_t> values, int64_t size) const;
+
+  [[nodiscard]] Routes routes(const Plan& plan) const;
+  [[nodiscard]] Arena scratch(Scratch memory, size_t needed) const;
+
+ private:
+  Name op_;
+};
+
+}  // namespace tokenyard::detail

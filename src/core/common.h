@@ -1,0 +1,87 @@
+// Small helpers that compile for the host and for the GPU.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "tokenyard/matrix.h"
+
+#ifdef __CUDACC__
+#define TOKENYARD_INLINE __host__ __device__ __forceinline__
+#else
+#define TOKENYARD_INLINE inline
+#endif
+
+namespace tokenyard::detail {
+
+struct Half {
+  uint16_t bits;
+};
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+/// The type in which rows of T are summed.
+template <class T>
+using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+TOKENYARD_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+TOKENYARD_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class T>
+TOKENYARD_INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+TOKENYARD_INLINE constexpr int64_t size_of(DType dtype) {
+  if (dtype == DType::kByte) return 1;
+  if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;
+  return dtype == DType::kInt32 || dtype == DType::kFloat32 ? 4 : 8;
+}
+
+/// Calls visit(T{}) with the element type of a float dtype.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Visit>
+TOKENYARD_INLINE void visit_float(DType dtype, Visit&& visit) {
+  if (dtype == DType::kFloat32) {
+    visit(float{});
+  } else if (dtype == DType::kBFloat16) {
+    visit(BFloat16{});
+  } else if (dtype == DType::kFloat16) {
+    visit(Half{});
+  } else {
+    visit(double{});
+  }
+}
+
+template <class T>
+TOKENYARD_INLINE const T* row_of(const ConstMatrix& matrix, int64_t row) {
+  return static_cast<const T*>(matrix.data) + row * matrix.stride;
+}
+
+template <class T>
+TOKENYARD_INLINE T* row_of(const Matrix& matrix, int64_t row) {
+  return static_cast<T*>(matrix.data) + row * matrix.stride;
+}
+
+/// An element of an int32 or int64 matrix.
+TOKENYARD_INLINE int64_t integer_at(const ConstMatrix& matrix, int64_t row, int64_t col) {
+  return matrix.dtype == DType::kInt64 ? row_of<int64_t>(matrix, row)[col]
+                                       : row_of<int32_t>(matrix, row)[col];
+}
+
+/// `index` if it lies in [0, limit), else -1. Every index from a caller passes through here.
+TOKENYARD_INLINE int32_t checked_index(int64_t index, int32_t limit) {
+  return static_cast<uint64_t>(index) < static_cast<uint64_t>(limit) ? static_cast<int32_t>(index)
+                                                                     : -1;
+}
+
+TOKENYARD_INLINE int32_t checked_index(int32_t index, int32_t limit) {
+  return static_cast<uint32_t>(index) < static_cast<uint32_t>(limit) ? index : -1;
+}
+
+}  // namespace tokenyard::detail

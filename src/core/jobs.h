@@ -1,0 +1,174 @@
+// Checked arguments, as the core hands them to a back end, and the index rules that all back ends
+// share. An absent matrix has null data.
+#pragma once
+
+#include <cstdint>
+
+#include "core/common.h"
+
+namespace tokenyard::detail {
+
+/// A [T, k] table of ids, read as a sequence in seating order.
+struct IdSequence {
+  ConstMatrix ids;
+  int32_t limit;  // ids outside [0, limit) are skipped
+  bool by_choice;
+
+  struct Place {
+    uint32_t token;
+    uint32_t choice;
+  };
+
+  [[nodiscard]] TOKENYARD_INLINE int32_t size() const {
+    return static_cast<int32_t>(ids.rows * ids.cols);
+  }
+
+  [[nodiscard]] TOKENYARD_INLINE Place place(uint32_t position) const {
+    const auto period = static_cast<uint32_t>(by_choice ? ids.rows : ids.cols);
+    const uint32_t slow = position / period;
+    const uint32_t fast = position % period;
+    return by_choice ? Place{fast, slow} : Place{slow, fast};
+  }
+
+  [[nodiscard]] TOKENYARD_INLINE int32_t slot(uint32_t position) const {
+    if (!by_choice) return static_cast<int32_t>(position);
+    const Place at = place(position);
+    return static_cast<int32_t>(at.token * ids.cols + at.choice);
+  }
+
+  /// Skipped ids become `limit`, so they sort last.
+  [[nodiscard]] TOKENYARD_INLINE int32_t key(int64_t id) const {
+    return checked_index(id, limit) < 0 ? limit : static_cast<int32_t>(id);
+  }
+};
+
+struct PlanJob {
+  IdSequence experts;
+  int32_t capacity;  // -1 if there is none
+  int32_t align;
+  int32_t num_rows;
+  int32_t* rows;
+  int32_t* sources;
+  int32_t* counts;
+  int32_t* offsets;
+  int32_t* demand;
+
+  [[nodiscard]] TOKENYARD_INLINE int32_t kept(int32_t asked) const {
+    return capacity < 0 ? asked : lesser(asked, capacity);
+  }
+
+  [[nodiscard]] TOKENYARD_INLINE int32_t segment_size(int32_t asked) const {
+    const auto size = static_cast<uint32_t>(capacity < 0 ? asked : capacity);
+    const auto step = static_cast<uint32_t>(align);
+    return static_cast<int32_t>(step == 1 ? size : (size + step - 1) / step * step);
+  }
+
+  TOKENYARD_INLINE void record_expert(int32_t expert, int32_t offset, int32_t asked) const {
+    counts[expert] = kept(asked);
+    demand[expert] = asked;
+    offsets[expert] = offset;
+    if (expert + 1 == experts.limit) offsets[expert + 1] = offset + segment_size(asked);
+  }
+
+  /// Gives `slot` the place `rank` in the segment at `offset`, if the capacity allows.
+  TOKENYARD_INLINE void seat(int32_t slot, int32_t offset, int32_t rank) const {
+    const bool fits = capacity < 0 || rank < capacity;
+    rows[slot] = fits ? offset + rank : -1;
+    if (fits) sources[offset + rank] = slot;
+  }
+};
+
+/// The two directions of a plan.
+struct Routes {
+  const int32_t* rows;
+  const int32_t* sources;
+  int32_t num_tokens;
+  int32_t k;
+  int32_t num_rows;
+
+  [[nodiscard]] TOKENYARD_INLINE int32_t row(int32_t token, int32_t choice) const {
+    return checked_index(rows[token * k + choice], num_rows);
+  }
+
+  /// Asks the slot too, so that no row of a hand-made plan is left unwritten.
+  [[nodiscard]] TOKENYARD_INLINE bool is_padding(int32_t row) const {
+    const int32_t slot = checked_index(sources[row], num_tokens * k);
+    return slot < 0 || rows[slot] != row;
+  }
+};
+
+/// For each slot (t, j) with a row r: out[r] = weights[t, j] * x[t] and
+/// dots[t, j] = dot(x[t], dot_with[r]). Padding rows and the other dots become zero.
+///
+/// With `token_idx` it gathers instead: every row r is a token with one choice, itself, and reads
+/// x[token_idx[r]]. `routes` then holds only the sizes.
+struct SpreadJob {
+  ConstMatrix x;
+  Routes routes;
+  ConstMatrix token_idx = {};
+  ConstMatrix weights = {};
+  ConstMatrix dot_with = {};
+  Matrix out;
+  Matrix dots = {};
+
+  [[nodiscard]] TOKENYARD_INLINE bool gathers() const { return token_idx.data != nullptr; }
+
+  /// The row of x that `token` reads, or -1.
+  [[nodiscard]] TOKENYARD_INLINE int32_t source(int32_t token) const {
+    if (!gathers()) return token;
+    return checked_index(integer_at(token_idx, token, 0), static_cast<int32_t>(x.rows));
+  }
+
+  /// Needs source(token) >= 0.
+  [[nodiscard]] TOKENYARD_INLINE int32_t row(int32_t token, int32_t choice) const {
+    return gathers() ? token : routes.row(token, choice);
+  }
+
+  [[nodiscard]] TOKENYARD_INLINE bool is_padding(int32_t row) const {
+    return gathers() ? source(row) < 0 : routes.is_padding(row);
+  }
+};
+
+/// out[t] = the weighted sum of token t's rows, plus add[t]. The weights go by slot when a plan
+/// names the rows, and by row when token ids do.
+struct ReduceJob {
+  ConstMatrix rows;
+  ConstMatrix weights = {};
+  ConstMatrix add = {};
+  Matrix out;
+};
+
+struct SeatsJob {
+  ConstMatrix mask;
+  ConstMatrix dest_idx;
+  int32_t num_rows;
+  int32_t* rows;
+  int32_t* sources;
+
+  [[nodiscard]] TOKENYARD_INLINE int32_t row(int64_t token, int64_t choice) const {
+    const int32_t seat = checked_index(integer_at(dest_idx, choice, token), num_rows);
+    return integer_at(mask, choice, token) != 0 ? seat : -1;
+  }
+};
+
+/// Moves values between scores [T, E] and slots [T, k], either way.
+struct ScoresJob {
+  ConstMatrix in;
+  Matrix out;
+  Routes routes;  // num_rows is E * capacity
+  int32_t capacity;
+
+  [[nodiscard]] TOKENYARD_INLINE int32_t expert(int32_t token, int32_t choice) const {
+    const int32_t row = routes.row(token, choice);
+    return row < 0 ? -1 : row / capacity;
+  }
+};
+
+/// out = start + the running sum down each column of `in`. Sums wrap. `out` may be `in`.
+struct CumsumJob {
+  ConstMatrix in;
+  Matrix out;
+  int32_t start;
+};
+
+}  // namespace tokenyard::detail

@@ -1,0 +1,51 @@
+// Column sums on the host: threads total their chunks of rows, then run them from the totals above.
+#include <algorithm>
+#include <utility>
+
+#include "core/backend.h"
+#include "cpu/parallel.h"
+
+namespace tokenyard::detail {
+namespace {
+
+struct ChunkTotals {
+  cpu::Chunks chunks;
+  uint32_t* totals;
+
+  ChunkTotals(Arena& arena, int64_t rows, int64_t cols)
+      : chunks(rows, ceil_div(cpu::kElementsPerTask, cols)),
+        totals(reinterpret_cast<uint32_t*>(arena.take(chunks.count * cols))) {}
+};
+
+}  // namespace
+
+size_t backend::cumsum_bytes(const Cpu&, int64_t rows, int64_t cols) {
+  return layout_bytes<ChunkTotals>(rows, cols);
+}
+
+void backend::cumsum(const Cpu& device, const CumsumJob& job, Arena arena) {
+  const int64_t cols = job.in.cols;
+  const ChunkTotals layout(arena, job.in.rows, cols);
+  const auto add_rows = [&](bool write) {
+    cpu::for_each(device, layout.chunks.count, cpu::kElementsPerTask, [&](int64_t chunk) {
+      uint32_t* sums = layout.totals + chunk * cols;
+      const int64_t end = layout.chunks.end(chunk);
+      for (int64_t row = layout.chunks.begin(chunk); row < end; ++row) {
+        const auto* in = row_of<uint32_t>(job.in, row);
+        for (int64_t col = 0; col < cols; ++col) sums[col] += in[col];
+        if (write) std::copy_n(sums, cols, row_of<uint32_t>(job.out, row));
+      }
+    });
+  };
+  std::fill_n(layout.totals, layout.chunks.count * cols, 0);
+  add_rows(false);
+  for (int64_t col = 0; col < cols; ++col) {
+    auto above = static_cast<uint32_t>(job.start);
+    for (int64_t chunk = 0; chunk < layout.chunks.count; ++chunk) {
+      above += std::exchange(layout.totals[chunk * cols + col], above);
+    }
+  }
+  add_rows(true);
+}
+
+}  // namespace tokenyard::detail

@@ -1,0 +1,29 @@
+// Takes the place of the CUDA back end in a CPU-only build.
+#include <stdexcept>
+
+#include "core/backend.h"
+
+namespace tokenyard::detail {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw std::invalid_argument(
+      "tokenyard was built without CUDA, but was given CUDA data. Put nvcc on the PATH and build "
+      "again with TOKENYARD_CUDA=ON, or move the data to the CPU.");
+}
+
+}  // namespace
+
+size_t backend::plan_bytes(const Cuda&, int32_t, int32_t) { refuse(); }
+void backend::plan(const Cuda&, const PlanJob&, Arena) { refuse(); }
+void backend::spread(const Cuda&, const SpreadJob&) { refuse(); }
+void backend::reduce(const Cuda&, const ReduceJob&, const Routes&) { refuse(); }
+size_t backend::scatter_bytes(const Cuda&, int32_t, int32_t) { refuse(); }
+void backend::scatter(const Cuda&, const ReduceJob&, const IdSequence&, Arena) { refuse(); }
+size_t backend::cumsum_bytes(const Cuda&, int64_t, int64_t) { refuse(); }
+void backend::cumsum(const Cuda&, const CumsumJob&, Arena) { refuse(); }
+void backend::plan_from_seats(const Cuda&, const SeatsJob&) { refuse(); }
+void backend::pick_scores(const Cuda&, const ScoresJob&) { refuse(); }
+void backend::place_scores(const Cuda&, const ScoresJob&) { refuse(); }
+
+}  // namespace tokenyard::detail

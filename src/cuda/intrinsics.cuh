@@ -1,0 +1,85 @@
+// Everything that only a GPU can do. tests/cpp/emulator has a host twin of this file.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "core/common.h"
+
+namespace tokenyard::detail::cuda {
+
+/// Kernels launch before their predecessor ends (see launch.cuh), so each must call this before it
+/// reads or writes global memory. It then lets the next kernel launch early too.
+__device__ __forceinline__ void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+/// A hint that changes no result, so it may come before await_inputs().
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// A store that L2 should write back first.
+__device__ __forceinline__ void store_streaming(uint4* address, uint4 value) {
+  __stcs(address, value);
+}
+
+// The whole warp must make each of these calls together.
+__device__ __forceinline__ uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
+
+template <class T>
+__device__ __forceinline__ T shuffle_xor(T value, int mask) {
+  return __shfl_xor_sync(~0U, value, mask);
+}
+
+template <class T>
+__device__ __forceinline__ T shuffle_up(T value, int distance) {
+  return __shfl_up_sync(~0U, value, distance);
+}
+
+/// sum + a * b with the product rounded, not fused, which gives the same bits as the CPU.
+__device__ __forceinline__ float add_product(float sum, float a, float b) {
+  return __fadd_rn(sum, __fmul_rn(a, b));
+}
+
+__device__ __forceinline__ double add_product(double sum, double a, double b) {
+  return __dadd_rn(sum, __dmul_rn(a, b));
+}
+
+__device__ __forceinline__ float widen(float value) { return value; }
+__device__ __forceinline__ double widen(double value) { return value; }
+__device__ __forceinline__ float widen(Half value) {
+  return __half2float(__ushort_as_half(value.bits));
+}
+__device__ __forceinline__ float widen(BFloat16 value) {
+  return __uint_as_float(uint32_t{value.bits} << 16);
+}
+
+template <class T>
+__device__ __forceinline__ T narrow(Sum<T> value) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return {__half_as_ushort(__float2half_rn(value))};
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
+  } else {
+    return value;
+  }
+}
+
+/// Rounds two sums to a 16-bit type in one instruction.
+template <class T>
+__device__ __forceinline__ uint32_t narrow_pair(float low, float high) {
+  uint32_t word;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+}  // namespace tokenyard::detail::cuda

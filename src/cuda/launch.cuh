@@ -1,0 +1,62 @@
+// The one place that launches kernels. tests/cpp/emulator has a host twin of this file.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <limits>
+#include <stdexcept>
+#include <string>
+
+#include "tokenyard/device.h"
+
+namespace tokenyard::detail::cuda {
+
+inline void check_cuda(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // reported here, so the next caller should not see it again
+  std::string text = std::string("tokenyard: CUDA error: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    text += "; rebuild with this GPU in CMAKE_CUDA_ARCHITECTURES";
+  }
+  throw std::runtime_error(text);
+}
+
+/// Whether the code that the current device runs for this kernel waits in await_inputs(). The
+/// device's own version would not tell: a new GPU may be running PTX that was built for an old one.
+template <auto Kernel>
+bool may_launch_early() {
+  static std::array<std::atomic<int>, 64> ptx_versions{};
+  int device = 0;
+  check_cuda(cudaGetDevice(&device));
+  if (device >= std::ssize(ptx_versions)) return false;
+  std::atomic<int>& version = ptx_versions[device];
+  if (version == 0) {
+    cudaFuncAttributes attributes{};
+    check_cuda(cudaFuncGetAttributes(&attributes, Kernel));
+    version = attributes.ptxVersion;
+  }
+  return version >= 90;
+}
+
+/// Uses programmatic dependent launch where it exists: the kernel's blocks are placed while its
+/// predecessor drains, which hides about half of a small kernel's cost.
+template <auto Kernel, class... Args>
+void launch(const Cuda& device, int64_t blocks, int threads, const Args&... args) {
+  if (blocks == 0) return;
+  if (blocks > std::numeric_limits<int32_t>::max()) check_cuda(cudaErrorInvalidConfiguration);
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = dim3(static_cast<unsigned>(threads));
+  config.stream = static_cast<cudaStream_t>(device.stream);
+  config.attrs = &early;
+  config.numAttrs = may_launch_early<Kernel>() ? 1 : 0;
+  check_cuda(cudaLaunchKernelEx(&config, Kernel, args...));
+}
+
+}  // namespace tokenyard::detail::cuda

@@ -1,0 +1,53 @@
+// reduce over a plan: a token's rows are its k slots, in choice order.
+#include "core/backend.h"
+#include "cuda/reduce.cuh"
+
+namespace tokenyard::detail {
+namespace cuda {
+namespace {
+
+struct SlotTerms {
+  const int32_t* rows;
+  int64_t weight;
+  int32_t left;
+  int32_t num_rows;
+
+  [[nodiscard]] __device__ bool done() const { return left <= 0; }
+
+  __device__ Term next() {
+    const int32_t row = left-- > 0 ? *rows : -1;
+    ++rows;
+    return {checked_index(row, num_rows), weight++};
+  }
+};
+
+struct SlotLists {
+  static constexpr int kBlocksPerSm = kReduceBlocksPerSm;
+
+  Routes routes;
+
+  __device__ void prefetch(const ReduceJob& job, int32_t token) const {
+    if (routes.k == 0) return;
+    prefetch_to_l2(routes.rows + int64_t{token} * routes.k);
+    if (job.weights.data != nullptr) prefetch_to_l2(address_of(job.weights, token));
+  }
+
+  [[nodiscard]] __device__ SlotTerms terms(const ReduceJob& job, int32_t token) const {
+    return {routes.rows + int64_t{token} * routes.k, token * job.weights.stride, routes.k,
+            routes.num_rows};
+  }
+};
+
+}  // namespace
+}  // namespace cuda
+
+void backend::reduce(const Cuda& device, const ReduceJob& job, const Routes& routes) {
+  const int64_t blocks = cuda::Tiling::of(cuda::vectors_per_row(job.out)).blocks(job.out.rows);
+  if (routes.k > cuda::kReduceBatch && blocks <= cuda::kReduceSmallGrid) {
+    cuda::launch_reduce<cuda::kReduceSmallBatch>(device, job, cuda::SlotLists{routes});
+  } else {
+    cuda::launch_reduce<cuda::kReduceBatch>(device, job, cuda::SlotLists{routes});
+  }
+}
+
+}  // namespace tokenyard::detail

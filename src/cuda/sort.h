@@ -1,0 +1,65 @@
+// Stable sorting of an id sequence on the GPU.
+#pragma once
+
+#include <cstdint>
+
+#include "core/arena.h"
+#include "core/jobs.h"
+#include "cuda/cumsum.h"
+
+namespace tokenyard::detail::cuda {
+
+/// An int32 array to be set to -1.
+struct Blank {
+  int32_t* data = nullptr;
+  int32_t size = 0;
+};
+
+void launch_blank(const Cuda& device, Blank blank);
+
+/// The first two steps of a counting sort by one digit of the keys, for a non-empty sequence.
+class DigitCount {
+ public:
+  struct Result {
+    int32_t* ranks;    // [size] a position's bin << 16 | its rank within its tile and bin
+    int32_t* running;  // [tiles, bins] counts up to and including each tile
+    int32_t tiles;
+    int32_t bins;
+  };
+
+  DigitCount(Arena& arena, int32_t size, int32_t bins);
+
+  /// The bin is (key >> shift) & mask. `blank` is filled on the way.
+  Result run(const Cuda& device, const IdSequence& sequence, int shift, int32_t mask,
+             Blank blank) const;
+
+ private:
+  Result result_;
+  ColumnSums sums_;
+};
+
+/// The slots with key i are slots[starts[i]] up to slots[starts[i + 1]], in sequence order.
+/// Skipped ones follow from starts[limit] on.
+struct Sorted {
+  const int32_t* keys;
+  const int32_t* slots;
+  const int32_t* starts;
+};
+
+/// Counting sorts by one digit after another, for keys too many to count at once. On 131,072 ids
+/// this takes about half as long as cub::DeviceRadixSort, whose passes are sized for far more.
+class RadixSort {
+ public:
+  RadixSort(Arena& arena, int32_t size, int32_t limit);
+  Sorted run(const Cuda& device, const IdSequence& sequence, Blank blank = {}) const;
+
+ private:
+  int passes_;
+  int digit_bits_;
+  DigitCount count_;
+  int32_t* starts_;
+  int32_t* keys_[2];
+  int32_t* slots_[2];
+};
+
+}  // namespace tokenyard::detail::cuda

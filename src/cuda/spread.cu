@@ -1,0 +1,215 @@
+// spread: writes each token to its rows, and optionally takes its dot product with each.
+#include "core/backend.h"
+#include "cuda/columns.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/scalars.cuh"
+
+namespace tokenyard::detail {
+namespace cuda {
+namespace {
+
+constexpr int kRowWarps = kRowThreads / kWarp;
+
+/// A work item is kSpreadChoices adjacent choices of one token.
+struct SpreadGrid {
+  Tiling tiling;
+  uint32_t items_per_token;
+  uint32_t padding_blocks;  // come first, and only write zeros
+  uint32_t lead;            // how many tokens ahead x is prefetched
+};
+
+/// Each lane looks at one row, then the warp zeroes those that are padding. A warp's rows lie far
+/// apart, which shares each run of padding among many warps.
+template <class T, bool kAligned>
+__device__ void zero_padding(const SpreadJob& job, uint32_t num_blocks) {
+  const int lane = static_cast<int>(threadIdx.x % kWarp);
+  const int64_t step = int64_t{num_blocks} * kRowWarps;
+  const int64_t first = int64_t{blockIdx.x} * kRowWarps + threadIdx.x / kWarp;
+  const int64_t mine = first + lane * step;
+  uint32_t padded = ballot(mine < job.out.rows && job.is_padding(static_cast<int32_t>(mine)));
+  for (; padded != 0; padded &= padded - 1) {
+    T* row = row_of<T>(job.out, first + (__ffs(static_cast<int>(padded)) - 1) * step);
+    for (int64_t strip = 0;; ++strip) {
+      const Columns<T, kAligned> columns(strip, lane, kWarp, job.out.cols);
+      if (!columns.any()) break;
+      columns.store(row, uint4{});
+    }
+  }
+}
+
+/// One thread's share of a work item.
+template <class T, bool kAligned, bool kDots>
+struct SpreadItem {
+  static constexpr bool kIsFloat = !std::is_same_v<T, uint8_t>;
+
+  const T* x;
+  int32_t rows[kSpreadChoices];
+  Sum<T> weights[kSpreadChoices] = {};
+  Sum<T> dots[kSpreadChoices] = {};
+
+  /// `source` is -1 if the token has nothing to write.
+  __device__ SpreadItem(const SpreadJob& job, int32_t source, int32_t token, int32_t choice)
+      : x(source < 0 ? nullptr : row_of<T>(job.x, source)) {
+#pragma unroll
+    for (int b = 0; b < kSpreadChoices; ++b) {
+      rows[b] = source >= 0 && b < job.routes.k - choice ? job.row(token, choice + b) : -1;
+    }
+    if (job.weights.data == nullptr) return;
+    load_floats(
+        job.weights, weights, [&](int b) { return source >= 0 && b < job.routes.k - choice; },
+        [&](int b) { return token * job.weights.stride + choice + b; });
+  }
+
+  /// Loads everything for kSpreadVectors strips before it uses any of it.
+  __device__ void move(const SpreadJob& job, int64_t strip, int lane, int lanes) {
+    uint4 vectors[kSpreadVectors] = {};
+    uint4 others[kSpreadVectors][kSpreadChoices] = {};
+#pragma unroll
+    for (int v = 0; v < kSpreadVectors; ++v) {
+      const Columns<T, kAligned> columns(strip + v, lane, lanes, job.x.cols);
+      if (!columns.any()) continue;
+      vectors[v] = columns.load(x);
+#pragma unroll
+      for (int b = 0; b < kSpreadChoices; ++b) {
+        if (kDots && rows[b] >= 0) others[v][b] = columns.load(row_of<T>(job.dot_with, rows[b]));
+      }
+    }
+#pragma unroll
+    for (int v = 0; v < kSpreadVectors; ++v) {
+      const Columns<T, kAligned> columns(strip + v, lane, lanes, job.x.cols);
+#pragma unroll
+      for (int b = 0; b < kSpreadChoices; ++b) {
+        if (!columns.any() || rows[b] < 0) continue;
+        if constexpr (kDots) add_dot(b, vectors[v], others[v][b]);
+        if (kDots && job.out.data == nullptr) continue;
+        columns.store(row_of<T>(job.out, rows[b]),
+                      job.weights.data != nullptr ? scaled(b, vectors[v]) : vectors[v]);
+      }
+    }
+  }
+
+  __device__ uint4 scaled(int b, uint4 vector) const {
+    if constexpr (kIsFloat) {
+      Wide<T> wide(vector);
+#pragma unroll
+      for (int i = 0; i < kPerVector<T>; ++i) wide.values[i] *= weights[b];
+      vector = wide.rounded();
+    }
+    return vector;
+  }
+
+  __device__ void add_dot(int b, uint4 left, uint4 right) {
+    const Wide<T> a(left);
+    const Wide<T> c(right);
+    Sum<T> sum = 0;
+#pragma unroll
+    for (int i = 0; i < kPerVector<T>; ++i) sum += a.values[i] * c.values[i];
+    dots[b] += sum;
+  }
+};
+
+/// Adds `values` over each item's lanes, in a fixed order, and leaves the totals in lane 0.
+template <class S>
+__device__ void sum_over_lanes(S (&values)[kSpreadChoices], const Tiling& tiling) {
+  __shared__ S partial[kRowWarps][kSpreadChoices];
+  const int warp = static_cast<int>(threadIdx.x / kWarp);
+#pragma unroll
+  for (int b = 0; b < kSpreadChoices; ++b) {
+#pragma unroll
+    for (int mask = kWarp / 2; mask > 0; mask /= 2) {
+      if (mask < tiling.lanes()) values[b] += shuffle_xor(values[b], mask);
+    }
+    if (threadIdx.x % kWarp == 0) partial[warp][b] = values[b];
+  }
+  __syncthreads();
+  if (tiling.lane() != 0) return;
+  for (int other = 1; other < tiling.lanes() / kWarp; ++other) {
+#pragma unroll
+    for (int b = 0; b < kSpreadChoices; ++b) values[b] += partial[warp + other][b];
+  }
+}
+
+/// With dots, an item stays within one block, so no sum needs atomics. Items of the same token are
+/// neighbours in the grid, and all but the first find x in L2.
+template <class T, bool kAligned, bool kDots>
+__global__ void __launch_bounds__(kRowThreads, kAligned ? kSpreadBlocksPerSm : 1)
+    spread_kernel(SpreadJob job, SpreadGrid grid) {
+  if (blockIdx.x < grid.padding_blocks) {
+    await_inputs();
+    return zero_padding<T, kAligned>(job, grid.padding_blocks);
+  }
+  const Tiling tiling = grid.tiling;
+  const uint32_t block = blockIdx.x - grid.padding_blocks;
+  const uint32_t token = tiling.item(block) / grid.items_per_token;
+  const auto choice =
+      static_cast<int32_t>(tiling.item(block) % grid.items_per_token * kSpreadChoices);
+  const bool active = token < static_cast<uint32_t>(job.routes.num_tokens);
+  const int64_t first_strip = int64_t{tiling.chunk(block)} * kSpreadVectors;
+
+  if (!kDots && choice == 0 && !job.gathers()) {
+    const int64_t ahead = int64_t{token} + grid.lead;
+#pragma unroll
+    for (int v = 0; v < kSpreadVectors; ++v) {
+      const Columns<T, true> columns(first_strip + v, tiling.lane(), tiling.lanes(), job.x.cols);
+      if (ahead < job.x.rows && columns.any()) {
+        prefetch_to_l2(row_of<T>(job.x, ahead) + columns.index(0));
+      }
+    }
+  }
+  await_inputs();
+
+  const int32_t source = active ? job.source(static_cast<int32_t>(token)) : -1;
+  SpreadItem<T, kAligned, kDots> item(job, source, static_cast<int32_t>(token), choice);
+  for (int64_t strip = first_strip;
+       source >= 0 && (strip << tiling.lane_bits) * kPerVector<T> < job.x.cols;
+       strip += int64_t{tiling.chunks} * kSpreadVectors) {
+    item.move(job, strip, tiling.lane(), tiling.lanes());
+  }
+
+  if constexpr (kDots) {
+    sum_over_lanes(item.dots, tiling);
+    if (!active || tiling.lane() != 0) return;
+#pragma unroll
+    for (int b = 0; b < kSpreadChoices; ++b) {
+      if (b < job.routes.k - choice) set_float(job.dots, token, choice + b, item.dots[b]);
+    }
+  }
+}
+
+template <class T, bool kDots>
+void launch_spread(const Cuda& device, const SpreadJob& job) {
+  const int64_t vectors = vectors_per_row(job.x);
+  const int64_t items_per_token = ceil_div(job.routes.k, kSpreadChoices);
+  const int64_t items = job.routes.num_tokens * items_per_token;
+  // A lane for each row, and more warps than that while they would otherwise be idle.
+  const int64_t padded_rows = vectors > 0 ? job.out.rows : 0;
+  const int64_t padding_blocks =
+      std::max(ceil_div(padded_rows, kRowThreads),
+               lesser<int64_t>(ceil_div(padded_rows, kRowWarps), kBlocksToFillGpu));
+
+  Tiling tiling = Tiling::of(ceil_div(vectors, kSpreadVectors));
+  if (kDots || padding_blocks + tiling.blocks(items) > INT32_MAX) tiling.chunks = 1;
+  const SpreadGrid grid{
+      tiling, static_cast<uint32_t>(items_per_token), static_cast<uint32_t>(padding_blocks),
+      static_cast<uint32_t>(kSpreadLeadBytes / kVectorBytes / std::max<int64_t>(vectors, 1))};
+  visit_alignment({job.x, job.out, job.dot_with}, [&](auto aligned) {
+    launch<spread_kernel<T, decltype(aligned)::value, kDots>>(
+        device, padding_blocks + tiling.blocks(items), kRowThreads, job, grid);
+  });
+}
+
+}  // namespace
+}  // namespace cuda
+
+void backend::spread(const Cuda& device, const SpreadJob& job) {
+  if (job.x.dtype == DType::kByte) return cuda::launch_spread<uint8_t, false>(device, job);
+  visit_float(job.x.dtype, [&](auto type) {
+    if (job.dots.data != nullptr) {
+      cuda::launch_spread<decltype(type), true>(device, job);
+    } else {
+      cuda::launch_spread<decltype(type), false>(device, job);
+    }
+  });
+}
+
+}  // namespace tokenyard::detail

@@ -1,0 +1,69 @@
+// Launch shapes and thresholds, measured on an H100. None of them changes a plan or a sum of rows.
+#pragma once
+
+#include <cstdint>
+
+namespace tokenyard::detail::cuda {
+
+constexpr int kWarp = 32;
+
+/// About one block for each of two slots on every multiprocessor.
+constexpr int kBlocksToFillGpu = 264;
+
+// spread and reduce -------------------------------------------------------------------------------
+
+/// Many small, short-lived blocks keep memory busier than few large or persistent ones.
+constexpr int kRowThreads = 128;
+
+/// Rows that a reduce thread loads before it sums. Eight would cost too many resident threads...
+constexpr int kReduceBatch = 4;
+constexpr int kReduceBlocksPerSm = 10;
+/// ...except in a grid of at most this many blocks, which waits on latency alone.
+constexpr int kReduceSmallBatch = 8;
+constexpr int kReduceSmallGrid = 512;
+
+/// A spread thread writes this many vectors of this many rows. Less is limited by the rate at which
+/// blocks start, and more scatters the writes over too many DRAM pages.
+constexpr int kSpreadVectors = 2;
+constexpr int kSpreadChoices = 2;
+constexpr int kSpreadBlocksPerSm = 8;
+/// How far ahead spread fetches x into L2, so that its writes never wait for a DRAM read.
+constexpr int64_t kSpreadLeadBytes = 3 << 20;
+
+// scatter_combine in one launch -------------------------------------------------------------------
+
+/// A warp per token. Every block reads all ids, so fewer, larger blocks read less.
+constexpr int kScanTokens = 16;
+/// One bit per row and token in shared memory: 16 KiB.
+constexpr int kScanMaxRows = 8192;
+/// Ids read by all blocks together, above which sorting first is faster.
+constexpr int64_t kScanMaxReads = 8 << 20;
+/// Rows that a block prefetches at most, per token.
+constexpr int kScanPrefetchRows = 8;
+
+// plan and sort -----------------------------------------------------------------------------------
+
+constexpr int kTileThreads = 256;
+/// Ids per thread. Each costs a round of warp votes, and fewer would mean more tiles to sum.
+constexpr int kTileRounds = 4;
+constexpr int kTileSize = kTileThreads * kTileRounds;
+/// Keys of up to this many bits are counted in one pass; the counts then take about as much
+/// scratch as the ids.
+constexpr int kDigitBits = 10;
+/// Rows that a block marks as padding, when there are enough blocks...
+constexpr int kBlankPerBlock = 4096;
+/// ...and the most that one block marks alone rather than pay for a second launch.
+constexpr int kOneTileMaxRows = 32768;
+
+// cumsum ------------------------------------------------------------------------------------------
+
+constexpr int kCumsumThreads = 512;
+/// Consecutive rows that a thread holds in registers.
+constexpr int kCumsumRun = 8;
+/// Every block adds up the chunks above it, so their number must stay small.
+constexpr int kCumsumMaxChunks = 128;
+
+/// For kernels in which a thread handles one index.
+constexpr int kIndexThreads = 256;
+
+}  // namespace tokenyard::detail::cuda
