@@ -1,0 +1,42 @@
+"""Checks of Python types and options. Shapes, dtypes and devices are checked in C++."""
+
+import operator
+from typing import Any
+
+import torch
+
+MAX_INDEX = 2**31 - 1
+
+
+def wrong_type(op: str, name: str, value: object, expected: str) -> TypeError:
+    return TypeError(f"{op}: {name} is of type {type(value).__name__}, but must be {expected}")
+
+
+def tensor(op: str, name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise wrong_type(op, name, value, "a tensor")
+
+
+def optional_tensor(op: str, name: str, value: object) -> None:
+    if value is not None and not isinstance(value, torch.Tensor):
+        raise wrong_type(op, name, value, "a tensor or None")
+
+
+def integer(op: str, name: str, value: Any, low: int = 0, high: int = MAX_INDEX) -> int:
+    """Returns `value` as an int in [low, high]. A traced size is left for C++ to check."""
+    if isinstance(value, torch.SymInt):
+        return value  # type: ignore[return-value]
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
+        raise wrong_type(op, name, value, "an int")
+    number: int = value if isinstance(value, int) else operator.index(value)
+    if not torch.compiler.is_compiling() and not low <= number <= high:
+        raise ValueError(f"{op}: {name} is {number}, but must be {low} to {high}")
+    return number
+
+
+def one_of(op: str, name: str, value: object, choices: tuple[Any, ...]) -> int:
+    """Returns the position of `value` among `choices`."""
+    if isinstance(value, torch.Tensor) or value not in choices:
+        names = ", ".join(repr(choice) for choice in choices)
+        raise ValueError(f"{op}: {name} is {value!r}, but must be one of {names}")
+    return choices.index(value)

@@ -1,0 +1,44 @@
+"""Loads the compiled library."""
+
+import sys
+from pathlib import Path
+from typing import TypedDict
+
+import torch
+
+_OLDEST_TORCH = (2, 10)
+_FILE = "libtokenyard_torch.so"
+
+
+class BuildInfo(TypedDict):
+    version: str
+    cuda_architectures: list[str] | None
+    cpu_isa: str
+
+
+def _load() -> None:
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < _OLDEST_TORCH:
+        raise ImportError(f"tokenyard needs torch 2.10 or newer, but found {torch.__version__}")
+    # An editable install has two folders: the source and the build.
+    for folder in sys.modules["tokenyard"].__path__:
+        if (path := Path(folder, _FILE)).exists():
+            torch.ops.load_library(str(path))
+            return
+    raise ImportError(f"tokenyard's {_FILE} is missing; build it with `pip install .`")
+
+
+_load()
+
+
+def build_info() -> BuildInfo:
+    """Describes this build.
+
+    Returns a dict of `version`, `cuda_architectures` (such as `["80", "90"]`, or None in a
+    CPU-only build) and `cpu_isa`, the instruction set that the CPU kernels use.
+    """
+    version, architectures, cpu_isa = torch.ops.tokenyard.build_info.bare()
+    return BuildInfo(
+        version=version,
+        cuda_architectures=architectures.split(",") if architectures else None,
+        cpu_isa=cpu_isa,
+    )

@@ -1,0 +1,77 @@
+"""Joins a compiled operator to its fake and autograd rules, and calls it the cheapest way."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+import tokenyard._library  # noqa: F401
+
+Gradients = tuple[torch.Tensor | None, ...]
+Save = Callable[[Any, tuple[Any, ...], Any], None]
+
+_ERRORS: dict[str, type[Exception]] = {
+    "ValueError": ValueError,
+    "IndexError": IndexError,
+    "OutOfMemoryError": torch.OutOfMemoryError,
+}
+
+
+def bind(
+    name: str,
+    fake: Callable[..., Any],
+    save: Save | None = None,
+    backward: Callable[..., Gradients] | None = None,
+) -> Callable[..., Any]:
+    """Returns a function that calls the operator `name` with positional arguments.
+
+    `save(ctx, inputs, output)` and `backward(ctx, *grads)` are as in `torch.autograd.Function`.
+    They serve three wrappers, because only the slowest ones work in every setting.
+    """
+    overloads = getattr(torch.ops.tokenyard, name)
+    traced, bare = overloads.default, overloads.bare
+    torch.library.register_fake(traced, fake)
+    torch.library.register_fake(bare, fake)
+
+    def run(*args: Any) -> Any:
+        try:
+            return bare(*args)
+        except (RuntimeError, ValueError, IndexError) as error:
+            kind, _, text = str(error).partition(": ")
+            if kind not in _ERRORS:
+                raise
+            raise _ERRORS[kind](text) from None
+
+    if save is None or backward is None:
+        return lambda *args: traced(*args) if torch.compiler.is_compiling() else run(*args)
+
+    def run_and_save(ctx: Any, *args: Any) -> Any:
+        output = run(*args)
+        save(ctx, args, output)
+        return output
+
+    torch.library.register_autograd(traced, backward, setup_context=save)
+    quick = _function(name, forward=run_and_save, backward=backward)
+    # torch.func needs this form. Having no jvp, it refuses forward mode rather than give zeros.
+    transformable = _function(name, forward=run, setup_context=save, backward=backward)
+
+    def call(*args: Any) -> Any:
+        in_forward_mode = forward_ad._current_level >= 0
+        if torch.compiler.is_compiling():
+            if in_forward_mode:
+                raise NotImplementedError(f"tokenyard's {name} has no forward-mode derivative")
+            return traced(*args)
+        if in_forward_mode or torch._C._are_functorch_transforms_active():
+            return transformable.apply(*args)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            return quick.apply(*args)
+        return run(*args)
+
+    return call
+
+
+def _function(name: str, **methods: Callable[..., Any]) -> Any:
+    """An autograd Function whose nodes read like `CombineBackward`."""
+    members = {key: staticmethod(method) for key, method in methods.items()}
+    return type(name.title().replace("_", ""), (torch.autograd.Function,), members)

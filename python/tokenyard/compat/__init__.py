@@ -1,0 +1,5 @@
+"""Drop-ins that keep other libraries' names and arguments. None of them needs that library."""
+
+from tokenyard.compat import colossalai
+
+__all__ = ["colossalai"]

@@ -1,0 +1,223 @@
+"""ColossalAI's MoE kernels and their autograd wrappers, by ColossalAI's names.
+
+There are s tokens of width h, and e experts with c seats each, so ec rows. `mask` and `dest_idx`
+are `[k, s]`: where `mask` is nonzero, that choice of that token sits in row `dest_idx`, and its
+weight is `logits[token, dest_idx // c]`. Elsewhere `dest_idx` may hold anything.
+"""
+
+import importlib
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenyard import _checks
+from tokenyard._movement import combine_backward_op, combine_op, dispatch_op
+from tokenyard._operator import Gradients, bind
+
+__all__ = [
+    "MoeCombine",
+    "MoeDispatch",
+    "combine_backward",
+    "combine_forward",
+    "cumsum_sub_one",
+    "dispatch_backward",
+    "dispatch_forward",
+    "install",
+    "moe_cumsum",
+]
+
+
+def _fake_seats(mask: Tensor, dest_idx: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+    rows = mask.new_empty(mask.shape[::-1], dtype=torch.int32)
+    return rows, rows.new_empty(num_rows)
+
+
+def _fake_pick(scores: Tensor, plan_rows: Tensor, sources: Tensor, capacity: int) -> Tensor:
+    return scores.new_empty(plan_rows.shape, dtype=torch.promote_types(scores.dtype, torch.float32))
+
+
+def _save_pick(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    scores, plan_rows, sources, capacity = inputs
+    ctx.options = capacity, scores.shape[1], scores.dtype
+    ctx.save_for_backward(plan_rows, sources)
+
+
+def _pick_backward(ctx: Any, grad: Tensor) -> Gradients:
+    return _place(grad, *ctx.saved_tensors, *ctx.options), None, None, None
+
+
+def _fake_place(
+    weights: Tensor, plan_rows: Tensor, sources: Tensor, capacity: int, e: int, dtype: torch.dtype
+) -> Tensor:
+    return weights.new_empty((plan_rows.shape[0], e), dtype=dtype)
+
+
+def _save_place(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.capacity = inputs[3]
+    ctx.save_for_backward(*inputs[1:3])
+
+
+def _place_backward(ctx: Any, grad: Tensor) -> Gradients:
+    return _pick(grad, *ctx.saved_tensors, ctx.capacity), None, None, None, None, None
+
+
+_plan_from_seats = bind("plan_from_seats", _fake_seats)
+_pick = bind("pick_scores", _fake_pick, _save_pick, _pick_backward)
+_place = bind("place_scores", _fake_place, _save_place, _place_backward)
+_cumsum_sub_one = bind("cumsum_sub_one", lambda mask: mask.new_empty(mask.shape))
+
+
+def _expect(op: str, name: str, value: Tensor, **sizes: int) -> None:
+    """Checks a tensor against the sizes that the caller stated."""
+    _checks.tensor(op, name, value)
+    expected = [_checks.integer(op, key, size) for key, size in sizes.items()]
+    if list(value.shape) != expected:
+        names = ", ".join(sizes)
+        raise ValueError(f"{op}: {name} has shape {list(value.shape)}, but [{names}] is {expected}")
+
+
+def _seats(op: str, s: int, ec: int, mask: Tensor, dest_idx: Tensor) -> tuple[Tensor, Tensor]:
+    """A plan's rows and sources."""
+    _checks.tensor(op, "mask", mask)
+    _expect(op, "mask", mask, k=mask.shape[0] if mask.dim() else 1, s=s)
+    _expect(op, "dest_idx", dest_idx, k=mask.shape[0], s=s)
+    if mask.dtype not in (torch.int32, torch.int64):
+        mask = (mask != 0).int()
+    seats: tuple[Tensor, Tensor] = _plan_from_seats(mask, dest_idx, _checks.integer(op, "ec", ec))
+    return seats
+
+
+def _rows(op: str, name: str, value: Tensor, ec: int, h: int) -> Tensor:
+    """Expert rows as `[ec, h]`. They may come as `[e, c, h]`."""
+    _checks.tensor(op, name, value)
+    rows = value.flatten(0, 1) if value.dim() == 3 else value
+    _expect(op, name, rows, ec=ec, h=h)
+    return rows
+
+
+def dispatch_forward(
+    s: int, ec: int, h: int, tokens: Tensor, mask: Tensor, dest_idx: Tensor
+) -> Tensor:
+    """Copies tokens `[s, h]` to their rows `[ec, h]`. Unused rows are zero."""
+    op = "dispatch_forward"
+    _expect(op, "tokens", tokens, s=s, h=h)
+    rows: Tensor = dispatch_op(tokens, *_seats(op, s, ec, mask, dest_idx), None)
+    return rows
+
+
+def dispatch_backward(
+    s: int, ec: int, h: int, expert_grad: Tensor, mask: Tensor, dest_idx: Tensor
+) -> Tensor:
+    """Sums each token's rows of `expert_grad` `[ec, h]` into `[s, h]`."""
+    op = "dispatch_backward"
+    rows = _rows(op, "expert_grad", expert_grad, ec, h)
+    grad: Tensor = combine_op(rows, *_seats(op, s, ec, mask, dest_idx), None, None)
+    return grad
+
+
+def combine_forward(
+    s: int,
+    e: int,
+    c: int,
+    h: int,
+    expert_tokens: Tensor,
+    logits: Tensor,
+    mask: Tensor,
+    dest_idx: Tensor,
+) -> Tensor:
+    """Sums each token's rows of `expert_tokens` `[ec, h]`, weighted by `logits` `[s, e]`."""
+    op = "combine_forward"
+    _expect(op, "logits", logits, s=s, e=e)
+    rows = _rows(op, "expert_tokens", expert_tokens, e * _checks.integer(op, "c", c), h)
+    seats = _seats(op, s, e * c, mask, dest_idx)
+    out: Tensor = combine_op(rows, *seats, _pick(logits, *seats, c), None)
+    return out
+
+
+def combine_backward(
+    s: int,
+    e: int,
+    c: int,
+    h: int,
+    tokens_grad: Tensor,
+    expert_tokens: Tensor,
+    logits: Tensor,
+    mask: Tensor,
+    dest_idx: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Returns the gradients of `expert_tokens` `[ec, h]` and of `logits` `[s, e]`."""
+    op = "combine_backward"
+    _expect(op, "tokens_grad", tokens_grad, s=s, h=h)
+    _expect(op, "logits", logits, s=s, e=e)
+    rows = _rows(op, "expert_tokens", expert_tokens, e * _checks.integer(op, "c", c), h)
+    seats = _seats(op, s, e * c, mask, dest_idx)
+    weights = _pick(logits, *seats, c)
+    grad_rows, grad_weights = combine_backward_op(tokens_grad, rows, *seats, weights, True)
+    return grad_rows, _place(grad_weights, *seats, c, e, logits.dtype)
+
+
+def cumsum_sub_one(mask: Tensor) -> Tensor:
+    """`mask.cumsum(0) - 1` as int32, for a bool or integer mask `[s, e]`.
+
+    >>> cumsum_sub_one(torch.tensor([[1, 0], [1, 1]])).tolist()
+    [[0, -1], [1, 0]]
+    """
+    _checks.tensor("cumsum_sub_one", "mask", mask)
+    if mask.is_floating_point() or mask.is_complex():
+        raise TypeError(f"cumsum_sub_one: mask has dtype {mask.dtype}, but must be bool or integer")
+    ranks: Tensor = _cumsum_sub_one(mask.int())
+    return ranks
+
+
+def moe_cumsum(inputs: Tensor, use_kernel: bool = False) -> Tensor:
+    """`inputs.cumsum(0) - 1`: by `cumsum_sub_one` if `use_kernel`, and otherwise by PyTorch."""
+    return cumsum_sub_one(inputs) if use_kernel else torch.cumsum(inputs, 0) - 1
+
+
+def _matrix_shape(op: str, name: str, value: Tensor) -> torch.Size:
+    _checks.tensor(op, name, value)
+    if value.dim() != 2:
+        raise ValueError(f"{op}: {name} has shape {list(value.shape)}, but must have 2 dimensions")
+    return value.shape
+
+
+class MoeDispatch:
+    """`dispatch_forward`, with a gradient."""
+
+    @staticmethod
+    def apply(tokens: Tensor, mask: Tensor, dest_idx: Tensor, ec: int) -> Tensor:
+        """Tokens `[s, h]` give rows `[ec, h]`."""
+        s, h = _matrix_shape("MoeDispatch", "tokens", tokens)
+        return dispatch_forward(s, ec, h, tokens, mask, dest_idx)
+
+
+class MoeCombine:
+    """`combine_forward`, with gradients."""
+
+    @staticmethod
+    def apply(
+        expert_tokens: Tensor, logits: Tensor, mask: Tensor, dest_idx: Tensor, ec: int
+    ) -> Tensor:
+        """Rows `[ec, h]` and logits `[s, e]` give tokens `[s, h]`."""
+        op = "MoeCombine"
+        s, e = _matrix_shape(op, "logits", logits)
+        _checks.tensor(op, "expert_tokens", expert_tokens)
+        if e == 0 or _checks.integer(op, "ec", ec) % e != 0:
+            raise ValueError(f"{op}: ec is {ec}, but must be a multiple of the {e} experts")
+        h = expert_tokens.shape[-1] if expert_tokens.dim() else 0
+        return combine_forward(s, e, ec // e, h, expert_tokens, logits, mask, dest_idx)
+
+
+def install() -> None:
+    """Makes the installed ColossalAI use these kernels and wrappers.
+
+    Code that has already imported ColossalAI's wrappers by name keeps them. They then call these
+    kernels, but still convert to float32 first.
+    """
+    operation: Any = importlib.import_module("colossalai.moe._operation")
+    operation.MOE_KERNEL = sys.modules[__name__]
+    operation.MoeDispatch = MoeDispatch
+    operation.MoeCombine = MoeCombine
+    operation.moe_cumsum = moe_cumsum

@@ -1,0 +1,243 @@
+#include "call.h"
+
+#include <dlfcn.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <numeric>
+#include <string>
+#include <utility>
+
+namespace tokenyard::binding {
+namespace {
+
+DType library_dtype(int32_t dtype) {
+  static const std::array<std::pair<int32_t, DType>, 6> known = {{
+      {aoti_torch_dtype_bfloat16(), DType::kBFloat16},
+      {aoti_torch_dtype_int32(), DType::kInt32},
+      {aoti_torch_dtype_float32(), DType::kFloat32},
+      {aoti_torch_dtype_int64(), DType::kInt64},
+      {aoti_torch_dtype_float16(), DType::kFloat16},
+      {aoti_torch_dtype_float64(), DType::kFloat64},
+  }};
+  for (const auto& [theirs, ours] : known) {
+    if (theirs == dtype) return ours;
+  }
+  return DType::kByte;
+}
+
+Matrix make_matrix(void* data, int32_t dtype, int64_t rows, int64_t cols, int64_t stride) {
+  const DType type = library_dtype(dtype);
+  const auto unit =
+      static_cast<int64_t>(type == DType::kByte ? aoti_torch_dtype_element_size(dtype) : 1);
+  return {data, type, rows, cols * unit, stride * unit};
+}
+
+/// The one stride that walks all of these dimensions, if there is one.
+std::optional<int64_t> merged_stride(Shape sizes, Shape strides, int64_t if_single) {
+  std::optional<int64_t> stride;
+  int64_t covered = 1;
+  for (size_t i = sizes.size(); i-- > 0;) {
+    if (sizes[i] == 1) continue;
+    if (!stride) stride = strides[i];
+    if (strides[i] != *stride * covered) return std::nullopt;
+    covered *= sizes[i];
+  }
+  return stride.value_or(if_single);
+}
+
+std::pair<int32_t, int32_t> device_of(const Tensor& tensor) {
+  std::pair<int32_t, int32_t> device;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device.first));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(tensor.get(), &device.second));
+  return device;
+}
+
+std::string device_name(std::pair<int32_t, int32_t> device) {
+  if (device.first == aoti_torch_device_type_cuda()) return "cuda:" + std::to_string(device.second);
+  return device.first == aoti_torch_device_type_cpu() ? "cpu"
+                                                      : "a device that is neither cpu nor cuda";
+}
+
+/// Looked up at run time, so that one build loads beside a torch with or without CUDA.
+void* current_stream(int32_t device_index) {
+  using Getter = AOTITorchError (*)(int32_t, void**);
+  static const auto getter = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_NOLOAD | RTLD_LAZY);
+    void* symbol =
+        library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+    if (symbol == nullptr) throw std::runtime_error("tokenyard: this torch has no CUDA library");
+    return reinterpret_cast<Getter>(symbol);
+  }();
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(getter(device_index, &stream));
+  return stream;
+}
+
+void on_torch_threads(int64_t count, int64_t grain, const RangeBody& body) {
+  torch::stable::parallel_for(0, count, grain, body);
+}
+
+}  // namespace
+
+Shape shape_of(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  return {sizes.data(), sizes.size()};
+}
+
+Shape leading(Shape shape) { return shape.first(shape.empty() ? 0 : shape.size() - 1); }
+
+int64_t product(Shape shape) {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+}
+
+std::vector<int64_t> with_last(Shape shape, int64_t last) {
+  std::vector<int64_t> result(shape.begin(), shape.end());
+  result.back() = last;
+  return result;
+}
+
+int32_t dtype_of(const Tensor& tensor) {
+  int32_t dtype = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &dtype));
+  return dtype;
+}
+
+Call::Call(Name op, Name first_name, const Tensor& first) : op_(op), first_name_(first_name) {
+  if (!first.defined()) fail(first_name, " is None, but must be a tensor");
+  std::tie(device_type_, device_index_) = device_of(first);
+  if (device_type_ == aoti_torch_device_type_cuda()) {
+    guard_.emplace(device_index_);
+    device_ = Cuda{current_stream(device_index_)};
+  } else if (device_type_ == aoti_torch_device_type_cpu()) {
+    device_ = Cpu{on_torch_threads};
+  } else {
+    fail(first_name, " is on ", device_name(device_of(first)));
+  }
+}
+
+void Call::check_tensor(Name name, const Tensor& tensor) const {
+  if (!tensor.defined()) fail(name, " is None, but must be a tensor");
+  const auto device = device_of(tensor);
+  if (device.first != device_type_ || (guard_ && device.second != device_index_)) {
+    fail(name, " is on ", device_name(device), ", but ", first_name_, " is on ",
+         device_name({device_type_, device_index_}));
+  }
+  int32_t layout = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_layout(tensor.get(), &layout));
+  if (layout != aoti_torch_layout_strided()) fail(name, " is sparse, but must be dense");
+}
+
+ConstMatrix Call::view(Name name, const Tensor& tensor, size_t trailing) {
+  check_tensor(name, tensor);
+  const Shape sizes = shape_of(tensor);
+  if (sizes.empty()) fail(name, " is a scalar, but must have at least one dimension");
+  const Shape strides(tensor.strides().data(), sizes.size());
+  const size_t split = sizes.size() - trailing;
+  const int64_t rows = product(sizes.first(split));
+  const int64_t cols = product(sizes.subspan(split));
+  const int32_t dtype = dtype_of(tensor);
+  if (rows == 0 || cols == 0) return make_matrix(nullptr, dtype, rows, cols, cols);
+
+  void* data = const_cast<void*>(tensor.const_data_ptr());
+  const std::optional<int64_t> stride = merged_stride(sizes.first(split), strides, cols);
+  const bool is_aligned =
+      reinterpret_cast<uintptr_t>(data) % aoti_torch_dtype_element_size(dtype) == 0;
+  if (stride && is_aligned && (cols == 1 || strides.back() == 1)) {
+    return make_matrix(data, dtype, rows, cols, *stride);
+  }
+  Output copy = empty(sizes, dtype);
+  torch::stable::copy_(copy.tensor, tensor);
+  temporaries_.push_back(copy.tensor);
+  return make_matrix(copy.matrix.data, dtype, rows, cols, cols);
+}
+
+void Call::expect_kind(Name name, const Tensor& tensor, bool floating) const {
+  if (!tensor.defined()) return;
+  const DType type = library_dtype(dtype_of(tensor));
+  const bool is_integer = type == DType::kInt32 || type == DType::kInt64;
+  if (type != DType::kByte && is_integer != floating) return;
+  fail(name, " has dtype ", torch::headeronly::toString(tensor.scalar_type()), ", but must be ",
+       floating ? "float16, bfloat16, float32 or float64" : "int32 or int64");
+}
+
+ConstMatrix Call::matrix(Name name, const Tensor& tensor) { return view(name, tensor, 1); }
+
+ConstMatrix Call::floats(Name name, const Tensor& tensor) {
+  expect_kind(name, tensor, true);
+  return view(name, tensor, 1);
+}
+
+ConstMatrix Call::integers(Name name, const Tensor& tensor) {
+  expect_kind(name, tensor, false);
+  return view(name, tensor, 1);
+}
+
+ConstMatrix Call::float_column(Name name, const Tensor& tensor) {
+  expect_kind(name, tensor, true);
+  expect_dimensions(name, tensor, 1);
+  return view(name, tensor, 0);
+}
+
+ConstMatrix Call::integer_column(Name name, const Tensor& tensor) {
+  expect_kind(name, tensor, false);
+  expect_dimensions(name, tensor, 1);
+  return view(name, tensor, 0);
+}
+
+std::span<int32_t> Call::array(Name name, const Tensor& tensor) {
+  ConstMatrix values = view(name, tensor, 1);
+  if (values.dtype != DType::kInt32) {
+    fail(name, " has dtype ", torch::headeronly::toString(tensor.scalar_type()),
+         ", but must be int32");
+  }
+  if (values.rows > 1 && values.stride != values.cols) {
+    values.data = temporaries_.emplace_back(torch::stable::contiguous(tensor)).const_data_ptr();
+  }
+  return {static_cast<int32_t*>(const_cast<void*>(values.data)),
+          static_cast<size_t>(values.rows * values.cols)};
+}
+
+void Call::expect_dimensions(Name name, const Tensor& tensor, int64_t count) const {
+  if (!tensor.defined()) fail(name, " is None, but must be a tensor");
+  if (tensor.dim() != count) {
+    fail(name, " has shape ", shape_of(tensor), ", but must have ", count,
+         count == 1 ? " dimension" : " dimensions");
+  }
+}
+
+void Call::expect_shape(Name name, const Tensor& tensor, Shape expected, Name what) const {
+  if (!std::ranges::equal(shape_of(tensor), expected)) {
+    fail(name, " has shape ", shape_of(tensor), ", but ", what, " ", expected);
+  }
+}
+
+Output Call::empty(Shape shape, int32_t dtype) const {
+  std::vector<int64_t> strides(shape.size(), 1);
+  for (size_t i = shape.size(); i-- > 1;) {
+    if (__builtin_mul_overflow(strides[i], std::max<int64_t>(shape[i], 1), &strides[i - 1])) {
+      fail("a result of shape ", shape, " is too large");
+    }
+  }
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), dtype, device_type_,
+                               device_index_, &handle) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("OutOfMemoryError: " +
+                             detail::message(op_, guard_ ? "CUDA out of memory." : "out of memory.",
+                                             " Could not allocate a tensor of shape ", shape, "."));
+  }
+  const Tensor tensor(handle);
+  return {tensor, make_matrix(tensor.mutable_data_ptr(), dtype, product(leading(shape)),
+                              shape.back(), shape.back())};
+}
+
+Scratch Call::scratch(size_t bytes) {
+  if (bytes == 0) return {};
+  const Output memory = empty(std::array{static_cast<int64_t>(bytes)}, aoti_torch_dtype_uint8());
+  temporaries_.push_back(memory.tensor);
+  return {static_cast<std::byte*>(memory.matrix.data), bytes};
+}
+
+}  // namespace tokenyard::binding

@@ -1,0 +1,87 @@
+// What every operator does around the library: see tensors as matrices, and allocate results.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string_view>
+#include <vector>
+
+#include "tokenyard/detail/error.h"
+#include "tokenyard/tokenyard.h"
+
+namespace tokenyard::binding {
+
+using detail::Shape;
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Name = std::string_view;
+
+Shape shape_of(const Tensor& tensor);
+/// All but the last dimension.
+Shape leading(Shape shape);
+int64_t product(Shape shape);
+/// `shape` with another last dimension.
+std::vector<int64_t> with_last(Shape shape, int64_t last);
+/// torch's code for a tensor's dtype.
+int32_t dtype_of(const Tensor& tensor);
+
+/// A new tensor, and the matrix of its last dimension by all the others.
+struct Output {
+  Tensor tensor;
+  Matrix matrix;
+
+  [[nodiscard]] std::span<int32_t> integers() const {
+    return {static_cast<int32_t*>(matrix.data), static_cast<size_t>(matrix.rows * matrix.cols)};
+  }
+};
+
+/// One operator call. It runs on the device of its first tensor, which it makes current, and owns
+/// any copies and scratch. Checks throw std::invalid_argument, which becomes ValueError.
+class Call {
+ public:
+  Call(Name op, Name first_name, const Tensor& first);
+
+  template <class... Parts>
+  [[noreturn]] void fail(const Parts&... parts) const {
+    throw std::invalid_argument(detail::message(op_, parts...));
+  }
+
+  [[nodiscard]] const Device& device() const { return device_; }
+
+  /// The last dimension by all the others. It copies only if the strides leave no choice.
+  ConstMatrix matrix(Name name, const Tensor& tensor);
+  ConstMatrix floats(Name name, const Tensor& tensor);
+  ConstMatrix integers(Name name, const Tensor& tensor);
+  /// A tensor of one dimension, as [n, 1].
+  ConstMatrix float_column(Name name, const Tensor& tensor);
+  ConstMatrix integer_column(Name name, const Tensor& tensor);
+  /// A dense int32 tensor. The library does not write to the arrays of a plan that it is given.
+  std::span<int32_t> array(Name name, const Tensor& tensor);
+
+  void expect_dimensions(Name name, const Tensor& tensor, int64_t count) const;
+  /// `what` completes "but ...": it ends where the expected shape follows.
+  void expect_shape(Name name, const Tensor& tensor, Shape expected, Name what) const;
+
+  [[nodiscard]] Output empty(Shape shape, int32_t dtype) const;
+  Scratch scratch(size_t bytes);
+
+ private:
+  void check_tensor(Name name, const Tensor& tensor) const;
+  ConstMatrix view(Name name, const Tensor& tensor, size_t trailing);
+  void expect_kind(Name name, const Tensor& tensor, bool floating) const;
+
+  Name op_;
+  Name first_name_;
+  int32_t device_type_ = 0;
+  int32_t device_index_ = 0;
+  std::optional<torch::stable::accelerator::DeviceGuard> guard_;
+  Device device_;
+  std::vector<Tensor> temporaries_;
+};
+
+}  // namespace tokenyard::binding

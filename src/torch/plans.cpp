@@ -1,0 +1,92 @@
+#include "plans.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <array>
+#include <tuple>
+
+#include "operators.h"
+
+namespace tokenyard::binding {
+namespace {
+
+using PlanTensors = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
+
+PlanTensors plan_op(const Tensor& expert_ids, int64_t num_experts, int64_t capacity, bool by_choice,
+                    int64_t align, bool check) {
+  Call call("plan", "expert_ids", expert_ids);
+  const ConstMatrix ids = call.integers("expert_ids", expert_ids);
+  const PlanOptions options{.capacity = capacity == -1 ? std::nullopt : std::optional(capacity),
+                            .priority = by_choice ? Priority::kChoice : Priority::kToken,
+                            .align = align};
+  const int64_t num_rows = plan_num_rows(ids.rows, ids.cols, num_experts, options);
+  if (check) {
+    expect_ids_up_to("plan", "expert_ids", expert_ids, num_experts,
+                     "an expert, or the skip marker -1 or num_experts");
+  }
+  const int32_t int32 = aoti_torch_dtype_int32();
+  const Output rows = call.empty(shape_of(expert_ids), int32);
+  const Output sources = call.empty(std::array{num_rows}, int32);
+  const Output counts = call.empty(std::array{num_experts}, int32);
+  const Output offsets = call.empty(std::array{num_experts + 1}, int32);
+  const Output demand = call.empty(std::array{num_experts}, int32);
+  plan(call.device(), ids, num_experts,
+       {ids.rows, ids.cols, rows.integers(), sources.integers(), counts.integers(),
+        offsets.integers(), demand.integers()},
+       call.scratch(plan_scratch_bytes(call.device(), ids.rows, ids.cols, num_experts, options)),
+       options);
+  return {rows.tensor, sources.tensor, counts.tensor, offsets.tensor, demand.tensor};
+}
+
+}  // namespace
+
+Plan plan_view(Call& call, const Tensor& rows, const Tensor& sources) {
+  call.expect_dimensions("plan.sources", sources, 1);
+  Plan view{.rows = call.array("plan.rows", rows), .sources = call.array("plan.sources", sources)};
+  const Shape slots = shape_of(rows);
+  view.num_tokens = product(leading(slots));
+  view.k = slots.back();
+  return view;
+}
+
+void expect_tokens(const Call& call, Name name, const Tensor& tensor, const Tensor& plan_rows) {
+  const Shape given = leading(shape_of(tensor));
+  const Shape planned = leading(shape_of(plan_rows));
+  const bool one_is_flat = given.size() <= 1 || planned.size() <= 1;
+  if (one_is_flat ? product(given) != product(planned) : !std::ranges::equal(given, planned)) {
+    call.fail(name, " has shape ", shape_of(tensor), ", but the plan has ", planned, " tokens");
+  }
+}
+
+std::optional<ConstMatrix> slot_values(Call& call, Name name, const OptionalTensor& values,
+                                       const Tensor& plan_rows) {
+  if (!values) return std::nullopt;
+  call.expect_shape(name, *values, shape_of(plan_rows), "the plan's slots have shape");
+  return call.floats(name, *values);
+}
+
+void expect_ids_up_to(Name op, Name name, const Tensor& ids, int64_t highest, Name allowed) {
+  const Tensor host = torch::stable::contiguous(
+      torch::stable::to(ids, torch::headeronly::ScalarType::Long, std::nullopt,
+                        torch::stable::Device(torch::headeronly::DeviceType::CPU)));
+  const std::span values(static_cast<const int64_t*>(host.const_data_ptr()), host.numel());
+  const auto bad =
+      std::ranges::find_if(values, [&](int64_t id) { return id < -1 || id > highest; });
+  if (bad == values.end()) return;
+  const Shape shape = shape_of(ids);
+  std::vector<int64_t> index(shape.size());
+  int64_t rest = bad - values.begin();
+  for (size_t i = shape.size(); i-- > 0; rest /= shape[i]) index[i] = rest % shape[i];
+  throw std::out_of_range(detail::message(op, name, Shape(index), " is ", *bad,
+                                          ", but must be -1 to ", highest, ": ", allowed));
+}
+
+STABLE_TORCH_LIBRARY_FRAGMENT(tokenyard, library) {
+  define(library, {{"plan",
+                    "(Tensor expert_ids, SymInt num_experts, SymInt capacity, bool by_choice, "
+                    "SymInt align, bool check) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+                    boxed<plan_op>}});
+}
+
+}  // namespace tokenyard::binding

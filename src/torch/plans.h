@@ -1,0 +1,25 @@
+// Plans and ids as operators receive them.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "call.h"
+
+namespace tokenyard::binding {
+
+/// The two arrays that dispatch and combine read.
+Plan plan_view(Call& call, const Tensor& rows, const Tensor& sources);
+
+/// Checks that `tensor` is [..., H] with the plan's tokens. Either side may have flattened them.
+void expect_tokens(const Call& call, Name name, const Tensor& tensor, const Tensor& plan_rows);
+
+/// Optional floats with one value per slot.
+std::optional<ConstMatrix> slot_values(Call& call, Name name, const OptionalTensor& values,
+                                       const Tensor& plan_rows);
+
+/// Waits for the device, and throws std::out_of_range for the first id outside [-1, highest].
+/// `allowed` says which ids are.
+void expect_ids_up_to(Name op, Name name, const Tensor& ids, int64_t highest, Name allowed);
+
+}  // namespace tokenyard::binding
