@@ -1,0 +1,31 @@
+option(TOKENYARD_EMULATOR "Also test the CUDA kernels' source on the host" ON)
+find_package(GTest REQUIRED)
+find_package(Threads REQUIRED)
+
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
+add_library(suite OBJECT ${test_sources} support/table.cpp)
+target_include_directories(suite PUBLIC . ../../include ../../src)
+target_link_libraries(suite PUBLIC GTest::gmock GTest::gtest_main Threads::Threads)
+target_compile_options(suite PRIVATE -O1)  # builds several times faster
+
+add_executable(host_tests support/host.cpp)
+add_test(NAME host COMMAND host_tests)
+if(TOKENYARD_EMULATOR)
+  file(GLOB kernels CONFIGURE_DEPENDS ../../src/cuda/*.cu)
+  set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+  add_library(emulated_kernels OBJECT ${kernels} emulator/runtime.cpp)
+  target_include_directories(emulated_kernels PRIVATE emulator ../../include ../../src)
+  target_compile_options(emulated_kernels PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas
+                         -include ${CMAKE_CURRENT_SOURCE_DIR}/emulator/runtime.h)
+  target_compile_definitions(host_tests PRIVATE TOKENYARD_EMULATED)
+  target_link_libraries(host_tests PRIVATE suite emulated_kernels tokenyard_host)
+else()
+  target_link_libraries(host_tests PRIVATE suite tokenyard)
+endif()
+
+if(TOKENYARD_HAS_CUDA)
+  add_executable(gpu_tests support/gpu.cpp)
+  target_link_libraries(gpu_tests PRIVATE suite tokenyard CUDA::cudart_static)
+  add_test(NAME gpu COMMAND gpu_tests)
+  set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]")
+endif()

@@ -1,0 +1,61 @@
+// The host twin of src/cuda/intrinsics.cuh.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "cpu/convert.h"
+#include "runtime.h"
+
+namespace tokenyard::detail::cuda {
+
+using cpu::narrow;
+using cpu::widen;
+
+inline void await_inputs() { emulator::note_await(); }
+
+/// Reads the byte, so that a stray address is caught.
+inline void prefetch_to_l2(const void* address) {
+  [[maybe_unused]] const char byte = *static_cast<const volatile char*>(address);
+}
+
+inline void store_streaming(uint4* address, uint4 value) { *address = value; }
+
+inline uint32_t ballot(bool vote) {
+  const emulator::WarpValues& votes = emulator::exchange(vote ? 1 : 0);
+  uint32_t mask = 0;
+  for (size_t lane = 0; lane < votes.size(); ++lane)
+    mask |= static_cast<uint32_t>(votes[lane]) << lane;
+  return mask;
+}
+
+template <class T>
+T shuffle(T value, int lane) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(T));
+  std::memcpy(&value, &emulator::exchange(bits).at(lane), sizeof(T));
+  return value;
+}
+
+template <class T>
+T shuffle_xor(T value, int mask) {
+  return shuffle(value, static_cast<int>(threadIdx.x % 32) ^ mask);
+}
+
+template <class T>
+T shuffle_up(T value, int distance) {
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  return shuffle(value, lane >= distance ? lane - distance : lane);
+}
+
+template <class S>
+S add_product(S sum, S a, S b) {
+  return sum + a * b;
+}
+
+template <class T>
+uint32_t narrow_pair(float low, float high) {
+  return narrow<T>(low).bits | uint32_t{narrow<T>(high).bits} << 16;
+}
+
+}  // namespace tokenyard::detail::cuda

@@ -1,0 +1,108 @@
+#include <vector>
+
+#include "support/expected.h"
+
+namespace tokenyard::test {
+namespace {
+
+TOKENYARD_SUITE(PlanTest);
+
+/// Each expert's slots, in seating order.
+std::vector<std::vector<int32_t>> queues_of(const Table& ids, int64_t num_experts,
+                                            Priority priority) {
+  std::vector<std::vector<int32_t>> queues(num_experts);
+  for (int64_t i = 0; i < ids.rows() * ids.cols(); ++i) {
+    const bool by_choice = priority == Priority::kChoice;
+    const int64_t token = by_choice ? i % ids.rows() : i / ids.cols();
+    const int64_t choice = by_choice ? i / ids.rows() : i % ids.cols();
+    const auto id = static_cast<int64_t>(ids.at(token, choice));
+    if (id >= 0 && id < num_experts)
+      queues[id].push_back(static_cast<int32_t>(token * ids.cols() + choice));
+  }
+  return queues;
+}
+
+void expect_right_plan(const Device& device, const Table& ids, int64_t num_experts,
+                       const PlanOptions& options) {
+  SCOPED_TRACE(testing::Message() << ids.rows() << " x " << ids.cols() << " ids, " << num_experts
+                                  << " experts, capacity " << options.capacity.value_or(-1));
+  const OwnedPlan got(device, ids, num_experts, options);
+  std::vector<int32_t> rows(ids.rows() * ids.cols(), -1);
+  std::vector<int32_t> sources(got.num_rows(), -1);
+  std::vector<int32_t> counts;
+  std::vector<int32_t> demand;
+  std::vector<int32_t> offsets = {0};
+  for (const std::vector<int32_t>& queue : queues_of(ids, num_experts, options.priority)) {
+    const int64_t seats = options.capacity.value_or(std::ssize(queue));
+    demand.push_back(static_cast<int32_t>(queue.size()));
+    counts.push_back(static_cast<int32_t>(std::min(seats, std::ssize(queue))));
+    for (int32_t seat = 0; seat < counts.back(); ++seat) {
+      rows[queue[seat]] = offsets.back() + seat;
+      sources.at(offsets.back() + seat) = queue[seat];
+    }
+    const int64_t padding = (options.align - seats % options.align) % options.align;
+    offsets.push_back(static_cast<int32_t>(offsets.back() + seats + padding));
+  }
+  EXPECT_EQ(got.rows.to_vector(), rows);
+  EXPECT_EQ(got.sources.to_vector(), sources);
+  EXPECT_EQ(got.counts.to_vector(), counts);
+  EXPECT_EQ(got.offsets.to_vector(), offsets);
+  EXPECT_EQ(got.demand.to_vector(), demand);
+}
+
+TEST_P(PlanTest, SortsStablyAtEverySizeAndOption) {
+  const std::vector<PlanOptions> all_options = {
+      {},
+      {.align = 16},
+      {.capacity = 0},
+      {.capacity = 5, .priority = Priority::kChoice, .align = 4}};
+  for (const auto [tokens, k, experts] : std::vector<std::array<int64_t, 3>>{{0, 2, 8},
+                                                                             {3, 0, 2},
+                                                                             {1, 1, 1},
+                                                                             {33, 4, 60},
+                                                                             {128, 8, 1024},
+                                                                             {1025, 1, 8},
+                                                                             {700, 3, 288},
+                                                                             {600, 2, 1025}}) {
+    for (const PlanOptions& options : all_options) {
+      expect_right_plan(device(), Table::random_ids(DType::kInt32, tokens, k, -1, experts + 1),
+                        experts, options);
+    }
+  }
+}
+
+TEST_P(PlanTest, HandlesManyTilesAndTheMostExperts) {
+  expect_right_plan(device(), Table::random_ids(DType::kInt64, 5000, 8, 0, 64, 1), 64, {});
+  expect_right_plan(device(), Table::random_ids(DType::kInt64, 900, 2, -9, 70000), 65536, {});
+}
+
+TEST_P(PlanTest, PutsEverySlotOnOneExpert) {
+  expect_right_plan(device(), Table::random_ids(DType::kInt32, 1500, 2, 6, 7), 9, {.align = 8});
+}
+
+TEST_P(PlanTest, PadsAFewSlotsToALargeCapacity) {
+  expect_right_plan(device(), Table::random_ids(DType::kInt32, 4, 2, 0, 8), 8, {.capacity = 5000});
+}
+
+TEST_P(PlanTest, ComparesIdsAtFullWidth) {
+  const std::array values = {1.0, 0x1p32 + 1, -0x1p32 + 1, 0x1p31};
+  const Table ids(DType::kInt64, 1, 4, [&](int64_t, int64_t col) { return values.at(col); });
+  EXPECT_THAT(OwnedPlan(device(), ids, 4).rows.to_vector(), testing::ElementsAre(0, -1, -1, -1));
+}
+
+TEST_P(PlanTest, NamesMisuse) {
+  const Table ids = Table::random_ids(DType::kInt32, 2000, 2, 0, 4);
+  const OwnedPlan out(2000, 2, 4, 4000);
+  EXPECT_THAT([] { plan_num_rows(4, 2, 0); }, is_refused("num_experts is 0"));
+  EXPECT_THAT([] { plan_num_rows(4, 2, 65537); }, is_refused("must be 1 to 65536"));
+  EXPECT_THAT([] { plan_num_rows(1 << 30, 2, 4); }, is_refused("number of slots"));
+  EXPECT_THAT([] { plan_num_rows(4, 2, 4, {.capacity = 1 << 29}); }, is_refused("number of rows"));
+  EXPECT_THAT([] { plan_num_rows(4, 2, 4, {.align = 0}); }, is_refused("align is 0"));
+  EXPECT_THAT([&] { plan(device(), ids, 4, out, {}); }, is_refused("scratch has 0 bytes"));
+  EXPECT_THAT([&] { plan(device(), ids, 5, out, {}); }, is_refused("plan.counts has 4 elements"));
+  EXPECT_THAT([&] { plan(device(), Table(DType::kFloat32, 2000, 2), 4, out, {}); },
+              is_refused("expert_ids has dtype float32"));
+}
+
+}  // namespace
+}  // namespace tokenyard::test
