@@ -28,7 +28,7 @@ struct Cuda {
 
 using Device = std::variant<Cpu, Cuda>;
 
-/// Working memory on the device, 4-byte aligned, with any content. A call uses it until its
+/// Working memory on the device, 16-byte aligned, with any content. A call uses it until its
 /// work is done and keeps nothing in it.
 using Scratch = std::span<std::byte>;
 

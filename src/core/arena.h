@@ -7,8 +7,8 @@
 
 namespace tokenyard::detail {
 
-/// Cuts scratch into int32 arrays. Without memory it only counts, so that one piece of code
-/// gives both the size of an operation's scratch and its layout.
+/// Cuts scratch into 16-byte aligned int32 arrays. Without memory it only counts, so that one piece
+/// of code gives both the size of an operation's scratch and its layout.
 class Arena {
  public:
   Arena() = default;
@@ -16,7 +16,7 @@ class Arena {
 
   int32_t* take(int64_t count) {
     int32_t* array = base_ != nullptr ? base_ + used_ : nullptr;
-    used_ += count;
+    used_ += (count + 3) / 4 * 4;
     return array;
   }
 

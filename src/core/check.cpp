@@ -114,6 +114,7 @@ Arena Check::scratch(Scratch memory, size_t needed) const {
     fail("scratch has ", std::ssize(memory), " bytes, but needs ", static_cast<int64_t>(needed));
   }
   input("scratch", {memory.data(), DType::kInt32, 1, static_cast<int64_t>(needed / 4)});
+  if (needed > 0 && address(memory.data()) % 16 != 0) fail("scratch is not 16-byte aligned");
   return Arena(memory);
 }
 

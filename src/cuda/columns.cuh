@@ -78,6 +78,13 @@ class Columns {
         hidden_(hidden),
         lanes_(lanes) {}
 
+  /// The same thread's columns, some strips further on.
+  [[nodiscard]] __device__ Columns later(int strips) const {
+    Columns columns = *this;
+    columns.first_ += strips * lanes_ * kCount;
+    return columns;
+  }
+
   /// The members below need this to be true.
   [[nodiscard]] __device__ bool any() const { return first_ < hidden_; }
 
@@ -136,6 +143,13 @@ struct Wide {
     } else {
       memcpy(values, &vector, kVectorBytes);
     }
+  }
+
+  __device__ void add_scaled(Sum<T> weight, uint4 vector) {
+    const Wide other(vector);
+#pragma unroll
+    for (int i = 0; i < kPerVector<T>; ++i)
+      values[i] = add_product(values[i], weight, other.values[i]);
   }
 
   [[nodiscard]] __device__ uint4 rounded() const {

@@ -7,6 +7,46 @@
 
 namespace tokenyard::detail::cuda {
 
+/// Adds up all rows of the counts into `totals`, and those above this block's into `earlier`.
+/// A thread takes four adjacent bins of every few rows.
+__device__ inline void sum_counts(const DigitCount::Result& counted, int32_t* totals,
+                                  int32_t* earlier) {
+  constexpr int kBatch = 8;
+  const int vectors = counted.stride / 4;
+  const int lanes = lesser(vectors, kTileThreads);
+  const int groups = kTileThreads / lanes;
+  const int group = static_cast<int>(threadIdx.x) / lanes;
+  const auto* table = reinterpret_cast<const uint4*>(counted.counts);
+  for (int vector = static_cast<int>(threadIdx.x) % lanes; group < groups && vector < vectors;
+       vector += lanes) {
+    uint32_t all[4] = {};
+    uint32_t above[4] = {};
+    for (int first = group; first < counted.tiles; first += kBatch * groups) {
+      uint4 rows[kBatch];
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        const int tile = first + b * groups;
+        rows[b] = tile < counted.tiles ? table[tile * vectors + vector] : uint4{};
+      }
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        const uint32_t row[] = {rows[b].x, rows[b].y, rows[b].z, rows[b].w};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          all[i] += row[i];
+          if (first + b * groups < static_cast<int>(blockIdx.x)) above[i] += row[i];
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (vector * 4 + i >= counted.bins) break;
+      atomicAdd(&totals[vector * 4 + i], static_cast<int32_t>(all[i]));
+      atomicAdd(&earlier[vector * 4 + i], static_cast<int32_t>(above[i]));
+    }
+  }
+}
+
 /// The last step of a counting sort starts here: it tells a thread the bin of each of its
 /// positions, and its rank in that bin over the whole sequence.
 struct CountedTile {
@@ -16,28 +56,20 @@ struct CountedTile {
   /// Also copies each bin's total to the shared array `totals`. The whole block must call this.
   __device__ CountedTile(const Tile& tile, const DigitCount::Result& counted, int32_t* totals) {
     __shared__ int32_t earlier[kMaxBins];
-    constexpr int kBinsPerThread = ceil_div(kMaxBins, kTileThreads);
-    const auto bin_of = [](int i) { return i * kTileThreads + static_cast<int>(threadIdx.x); };
-    const int64_t last_row = int64_t{counted.tiles - 1} * counted.bins;
-    const int64_t previous_row = (int64_t{blockIdx.x} - 1) * counted.bins;
     int32_t packed[kTileRounds];
-    int32_t last[kBinsPerThread];
-    int32_t previous[kBinsPerThread];
 #pragma unroll
     for (int r = 0; r < kTileRounds; ++r)
       packed[r] = tile.has(r) ? counted.ranks[tile.position(r)] : 0;
-#pragma unroll
-    for (int i = 0; i < kBinsPerThread; ++i) {
-      const bool has = bin_of(i) < counted.bins;
-      last[i] = has ? counted.running[last_row + bin_of(i)] : 0;
-      previous[i] = has && blockIdx.x > 0 ? counted.running[previous_row + bin_of(i)] : 0;
+    const auto running = [&](int64_t row, int bin) {
+      return counted.is_running && row >= 0 ? counted.counts[row * counted.stride + bin] : 0;
+    };
+    for (int bin = static_cast<int>(threadIdx.x); bin < counted.bins; bin += kTileThreads) {
+      const int32_t above = running(int64_t{blockIdx.x} - 1, bin);
+      totals[bin] = running(counted.tiles - 1, bin);
+      earlier[bin] = above;
     }
-#pragma unroll
-    for (int i = 0; i < kBinsPerThread; ++i) {
-      if (bin_of(i) >= counted.bins) continue;
-      totals[bin_of(i)] = last[i];
-      earlier[bin_of(i)] = previous[i];
-    }
+    __syncthreads();
+    if (!counted.is_running) sum_counts(counted, totals, earlier);
     __syncthreads();
 #pragma unroll
     for (int r = 0; r < kTileRounds; ++r) {

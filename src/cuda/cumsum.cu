@@ -91,7 +91,9 @@ __global__ void __launch_bounds__(kCumsumThreads)
 }  // namespace
 
 ColumnSums::ColumnSums(Arena& arena, int64_t rows, int64_t cols) {
-  const auto lanes = std::bit_ceil(static_cast<uint32_t>(lesser<int64_t>(cols, kWarp)));
+  const bool is_short = rows <= int64_t{kCumsumThreads / kCumsumNarrowLanes} * kCumsumRun * 2;
+  const auto lanes = std::bit_ceil(
+      static_cast<uint32_t>(lesser<int64_t>(cols, is_short ? kCumsumNarrowLanes : kWarp)));
   const int64_t strips = ceil_div(cols, lanes);
   const int64_t step = int64_t{kCumsumThreads / lanes} * kCumsumRun;
   const int64_t steps = ceil_div(rows, step);

@@ -32,6 +32,11 @@ __device__ __forceinline__ void store_streaming(uint4* address, uint4 value) {
 __device__ __forceinline__ uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
 
 template <class T>
+__device__ __forceinline__ T shuffle(T value, int lane) {
+  return __shfl_sync(~0U, value, lane);
+}
+
+template <class T>
 __device__ __forceinline__ T shuffle_xor(T value, int mask) {
   return __shfl_xor_sync(~0U, value, mask);
 }

@@ -70,8 +70,7 @@ __global__ void __launch_bounds__(kIndexThreads) seat_sorted_kernel(PlanJob job,
   const int64_t position = grid_index();
   await_inputs();
   if (position >= job.experts.size()) return;
-  const int32_t expert = sorted.keys[position];
-  const int32_t slot = sorted.slots[position];
+  const auto [expert, slot] = sorted.entries[position];
   if (expert < job.experts.limit) {
     job.seat(slot, job.offsets[expert], static_cast<int32_t>(position) - sorted.starts[expert]);
   } else {

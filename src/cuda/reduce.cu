@@ -22,8 +22,6 @@ struct SlotTerms {
 };
 
 struct SlotLists {
-  static constexpr int kBlocksPerSm = kReduceBlocksPerSm;
-
   Routes routes;
 
   __device__ void prefetch(const ReduceJob& job, int32_t token) const {
@@ -42,11 +40,14 @@ struct SlotLists {
 }  // namespace cuda
 
 void backend::reduce(const Cuda& device, const ReduceJob& job, const Routes& routes) {
-  const int64_t blocks = cuda::Tiling::of(cuda::vectors_per_row(job.out)).blocks(job.out.rows);
-  if (routes.k > cuda::kReduceBatch && blocks <= cuda::kReduceSmallGrid) {
-    cuda::launch_reduce<cuda::kReduceSmallBatch>(device, job, cuda::SlotLists{routes});
+  using namespace cuda;
+  const SlotLists lists{routes};
+  if (Tiling::of(vectors_per_row(job.out)).blocks(job.out.rows) <= kReduceSmallGrid) {
+    launch_reduce<ReduceSmall>(device, job, lists);
+  } else if (routes.k <= ReduceFew::kRows) {
+    launch_reduce<ReduceFew>(device, job, lists);
   } else {
-    cuda::launch_reduce<cuda::kReduceBatch>(device, job, cuda::SlotLists{routes});
+    launch_reduce<ReduceMany>(device, job, lists);
   }
 }
 

@@ -7,30 +7,30 @@
 
 namespace tokenyard::detail::cuda {
 
-/// Sums each token's rows. A thread owns 16 bytes of one token. `Lists` says which rows those are:
-/// it has kBlocksPerSm, prefetch(job, token), and terms(job, token) for sum_rows.
-template <class T, bool kAligned, int kBatch, class Lists>
-__global__ void __launch_bounds__(kRowThreads,
-                                  kAligned&& kBatch == kReduceBatch ? Lists::kBlocksPerSm : 1)
+/// Sums each token's rows. A thread owns a vector or two of one token. `Lists` says which rows
+/// those are: it has prefetch(job, token), and terms(job, token) for sum_rows.
+template <class T, bool kAligned, class Shape, class Lists>
+__global__ void __launch_bounds__(kRowThreads, Shape::kBlocksPerSm)
     reduce_kernel(ReduceJob job, Lists lists, Tiling tiling) {
   const uint32_t token = tiling.item(blockIdx.x);
-  const Columns<T, kAligned> columns(tiling.chunk(blockIdx.x), tiling.lane(), tiling.lanes(),
-                                     job.out.cols);
+  const Columns<T, kAligned> columns(int64_t{tiling.chunk(blockIdx.x)} * Shape::kVectors,
+                                     tiling.lane(), tiling.lanes(), job.out.cols);
   const bool active = token < job.out.rows && columns.any();
   if (active && tiling.lane() == 0) lists.prefetch(job, static_cast<int32_t>(token));
   await_inputs();
   if (!active) return;
-  sum_rows<kBatch>(job, columns, static_cast<int32_t>(token),
-                   lists.terms(job, static_cast<int32_t>(token)));
+  sum_rows<Shape>(job, columns, static_cast<int32_t>(token),
+                  lists.terms(job, static_cast<int32_t>(token)));
 }
 
-template <int kBatch, class Lists>
+template <class AlignedShape, class Lists>
 void launch_reduce(const Cuda& device, const ReduceJob& job, const Lists& lists) {
-  const Tiling tiling = Tiling::of(vectors_per_row(job.out));
   visit_float(job.out.dtype, [&](auto type) {
     visit_alignment({job.rows, job.out}, [&](auto aligned) {
       constexpr bool kAligned = decltype(aligned)::value;
-      launch<reduce_kernel<decltype(type), kAligned, kAligned ? kBatch : kReduceBatch, Lists>>(
+      using Shape = std::conditional_t<kAligned, AlignedShape, ReduceUnaligned>;
+      const Tiling tiling = Tiling::of(ceil_div(vectors_per_row(job.out), Shape::kVectors));
+      launch<reduce_kernel<decltype(type), kAligned, Shape, Lists>>(
           device, tiling.blocks(job.out.rows), kRowThreads, job, lists, tiling);
     });
   });

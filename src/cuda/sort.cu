@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(kTileThreads)
     tile.load_keys(sequence, bins);
 #pragma unroll
     for (int32_t& bin : bins) bin = (bin >> shift) & mask;
-    int32_t* counts = out.running + int64_t{blockIdx.x} * out.bins;
+    int32_t* counts = out.counts + int64_t{blockIdx.x} * out.stride;
+    if (static_cast<int>(threadIdx.x) < out.stride - out.bins) counts[out.bins + threadIdx.x] = 0;
     ranker.rank(tile, bins, ranks, [&](int bin, int32_t total) { counts[bin] = total; });
 #pragma unroll
     for (int r = 0; r < kTileRounds; ++r) {
@@ -33,10 +34,10 @@ __global__ void __launch_bounds__(kTileThreads)
   fill_blank(blank.data, blank.size);
 }
 
-/// Moves a tile's keys and slots to their places for this digit. `slots` is null in the first pass.
+/// Moves a tile's keys and slots to their places for this digit. `in` is null in the first pass.
 __global__ void __launch_bounds__(kTileThreads)
-    move_kernel(IdSequence sequence, const int32_t* slots, DigitCount::Result counted,
-                int32_t* keys_out, int32_t* slots_out) {
+    move_kernel(IdSequence sequence, const Sorted::Entry* in, DigitCount::Result counted,
+                Sorted::Entry* out) {
   __shared__ int32_t offsets[kMaxBins];
   const Tile tile(sequence.size());
   await_inputs();
@@ -45,7 +46,7 @@ __global__ void __launch_bounds__(kTileThreads)
 #pragma unroll
   for (int r = 0; r < kTileRounds; ++r) {
     if (!tile.has(r)) continue;
-    own_slots[r] = slots != nullptr ? slots[tile.position(r)] : sequence.slot(tile.position(r));
+    own_slots[r] = in != nullptr ? in[tile.position(r)].slot : sequence.slot(tile.position(r));
   }
   tile.load_keys(sequence, keys);
   const CountedTile own(tile, counted, offsets);
@@ -55,33 +56,30 @@ __global__ void __launch_bounds__(kTileThreads)
 #pragma unroll
   for (int r = 0; r < kTileRounds; ++r) {
     if (!tile.has(r)) continue;
-    const int32_t place = offsets[own.bins[r]] + own.ranks[r];
-    keys_out[place] = keys[r];
-    slots_out[place] = own_slots[r];
+    out[offsets[own.bins[r]] + own.ranks[r]] = {keys[r], own_slots[r]};
   }
 }
 
-/// A thread finds where one key starts. It searches kWays ways at once, as the time goes to
-/// latency.
+/// A thread looks at one position of the sorted keys, and writes the start of each key that begins
+/// there. Its warp helps with any run of absent keys.
 __global__ void __launch_bounds__(kIndexThreads)
-    starts_kernel(const int32_t* keys, int32_t size, int32_t limit, int32_t* starts) {
-  constexpr int kWays = 8;
-  const int64_t key = grid_index();
+    starts_kernel(const Sorted::Entry* entries, int32_t size, int32_t limit, int32_t* starts) {
+  const int64_t position = grid_index();
+  const int lane = static_cast<int>(threadIdx.x % kWarp);
   await_inputs();
-  if (key > limit) return;
-  int64_t below = 0;  // keys known to be smaller
-  int64_t step = 1;
-  while (step * kWays <= size) step *= kWays;
-  for (; step > 0; step /= kWays) {
-    int smaller = 0;
-#pragma unroll
-    for (int way = 1; way < kWays; ++way) {
-      const int64_t probe = below + way * step - 1;
-      smaller += (probe < size ? keys[probe] : limit) < key ? 1 : 0;
+  const int32_t key = position < size ? entries[position].key : limit;
+  const int32_t previous = position == 0      ? -1
+                           : position <= size ? entries[position - 1].key
+                                              : limit;
+  if (previous < key) starts[key] = static_cast<int32_t>(position);
+  for (uint32_t gaps = ballot(previous + 1 < key); gaps != 0; gaps &= gaps - 1) {
+    const int owner = __ffs(static_cast<int>(gaps)) - 1;
+    const int64_t end = shuffle(key, owner);
+    for (int64_t absent = int64_t{shuffle(previous, owner)} + 1 + lane; absent < end;
+         absent += kWarp) {
+      starts[absent] = static_cast<int32_t>(position - lane + owner);
     }
-    below += smaller * step;
   }
-  starts[key] = static_cast<int32_t>(below);
 }
 
 __global__ void __launch_bounds__(kIndexThreads) blank_kernel(Blank blank) {
@@ -89,8 +87,25 @@ __global__ void __launch_bounds__(kIndexThreads) blank_kernel(Blank blank) {
   fill_blank(blank.data, blank.size);
 }
 
+DigitCount::Result lay_out_counts(Arena& arena, int32_t size, int32_t bins) {
+  const int64_t tiles = ceil_div(size, kTileSize);
+  const int64_t stride = round_up(bins, 4);
+  int32_t* counts = arena.take(tiles * stride);
+  return {arena.take(size),
+          counts,
+          static_cast<int32_t>(tiles),
+          bins,
+          static_cast<int32_t>(stride),
+          tiles * stride > kMaxCountsPerBlock};
+}
+
+Sorted::Entry* take_entries(Arena& arena, int64_t size) {
+  return reinterpret_cast<Sorted::Entry*>(arena.take(2 * size));
+}
+
+/// The last digit has one more bin, for the key `limit`.
 int key_bits(int32_t limit) {
-  return static_cast<int>(std::bit_width(static_cast<uint32_t>(limit) | 1U));
+  return static_cast<int>(std::bit_width(static_cast<uint32_t>(limit - (limit > 0 ? 1 : 0)) | 1U));
 }
 
 }  // namespace
@@ -100,42 +115,39 @@ void launch_blank(const Cuda& device, Blank blank) {
 }
 
 DigitCount::DigitCount(Arena& arena, int32_t size, int32_t bins)
-    : result_{arena.take(size), arena.take(ceil_div(size, kTileSize) * bins),
-              static_cast<int32_t>(ceil_div(size, kTileSize)), bins},
-      sums_(arena, result_.tiles, bins) {}
+    : result_(lay_out_counts(arena, size, bins)), sums_(arena, result_.tiles, bins) {}
 
 DigitCount::Result DigitCount::run(const Cuda& device, const IdSequence& sequence, int shift,
                                    int32_t mask, Blank blank) const {
   const int64_t blocks = std::max<int64_t>(result_.tiles, ceil_div(blank.size, kBlankPerBlock));
   launch<count_kernel>(device, blocks, kTileThreads, sequence, shift, mask, result_, blank);
-  const Matrix running(result_.running, DType::kInt32, result_.tiles, result_.bins);
-  if (result_.tiles > 1) sums_.run(device, {running, running, 0});
+  const Matrix running(result_.counts, DType::kInt32, result_.tiles, result_.bins, result_.stride);
+  if (result_.is_running) sums_.run(device, {running, running, 0});
   return result_;
 }
 
 RadixSort::RadixSort(Arena& arena, int32_t size, int32_t limit)
     : passes_(static_cast<int>(ceil_div(key_bits(limit), kDigitBits))),
       digit_bits_(static_cast<int>(ceil_div(key_bits(limit), passes_))),
-      count_(arena, size, 1 << digit_bits_),
+      count_(arena, size, (1 << digit_bits_) + 1),
       starts_(arena.take(int64_t{limit} + 1)),
-      keys_{arena.take(size), arena.take(size)},
-      slots_{arena.take(size), arena.take(size)} {}
+      entries_{take_entries(arena, size), take_entries(arena, size)} {}
 
 Sorted RadixSort::run(const Cuda& device, const IdSequence& sequence, Blank blank) const {
   const int32_t size = sequence.size();
   IdSequence input = sequence;
-  Sorted sorted{nullptr, nullptr, starts_};
+  Sorted sorted{nullptr, starts_};
   for (int pass = 0; pass < passes_; ++pass) {
-    const DigitCount::Result counted = count_.run(
-        device, input, pass * digit_bits_, (1 << digit_bits_) - 1, pass == 0 ? blank : Blank{});
-    launch<move_kernel>(device, counted.tiles, kTileThreads, input, sorted.slots, counted,
-                        keys_[pass % 2], slots_[pass % 2]);
-    sorted.keys = keys_[pass % 2];
-    sorted.slots = slots_[pass % 2];
-    input = {{sorted.keys, DType::kInt32, size, 1}, sequence.limit, false};
+    const int32_t mask = pass + 1 < passes_ ? (1 << digit_bits_) - 1 : ~0;
+    const DigitCount::Result counted =
+        count_.run(device, input, pass * digit_bits_, mask, pass == 0 ? blank : Blank{});
+    launch<move_kernel>(device, counted.tiles, kTileThreads, input, sorted.entries, counted,
+                        entries_[pass % 2]);
+    sorted.entries = entries_[pass % 2];
+    input = {{sorted.entries, DType::kInt32, size, 1, 2}, sequence.limit, false};
   }
-  launch<starts_kernel>(device, ceil_div(int64_t{sequence.limit} + 1, kIndexThreads), kIndexThreads,
-                        sorted.keys, size, sequence.limit, starts_);
+  launch<starts_kernel>(device, ceil_div(int64_t{size} + 1, kIndexThreads), kIndexThreads,
+                        sorted.entries, size, sequence.limit, starts_);
   return sorted;
 }
 

@@ -21,10 +21,12 @@ void launch_blank(const Cuda& device, Blank blank);
 class DigitCount {
  public:
   struct Result {
-    int32_t* ranks;    // [size] a position's bin << 16 | its rank within its tile and bin
-    int32_t* running;  // [tiles, bins] counts up to and including each tile
+    int32_t* ranks;   // [size] a position's bin << 16 | its rank within its tile and bin
+    int32_t* counts;  // [tiles, bins], aligned for vectors
     int32_t tiles;
     int32_t bins;
+    int32_t stride;
+    bool is_running;  // whether a row of counts includes the rows above
   };
 
   DigitCount(Arena& arena, int32_t size, int32_t bins);
@@ -38,16 +40,20 @@ class DigitCount {
   ColumnSums sums_;
 };
 
-/// The slots with key i are slots[starts[i]] up to slots[starts[i + 1]], in sequence order.
+/// The slots with key i are entries[starts[i]] up to entries[starts[i + 1]], in sequence order.
 /// Skipped ones follow from starts[limit] on.
 struct Sorted {
-  const int32_t* keys;
-  const int32_t* slots;
+  struct alignas(8) Entry {
+    int32_t key;
+    int32_t slot;
+  };
+
+  const Entry* entries;
   const int32_t* starts;
 };
 
-/// Counting sorts by one digit after another, for keys too many to count at once. On 131,072 ids
-/// this takes about half as long as cub::DeviceRadixSort, whose passes are sized for far more.
+/// Counting sorts by one digit after another, for keys too many to count at once. It is made of
+/// the plan's own kernels, which suit these sizes better than cub::DeviceRadixSort's.
 class RadixSort {
  public:
   RadixSort(Arena& arena, int32_t size, int32_t limit);
@@ -58,8 +64,7 @@ class RadixSort {
   int digit_bits_;
   DigitCount count_;
   int32_t* starts_;
-  int32_t* keys_[2];
-  int32_t* slots_[2];
+  Sorted::Entry* entries_[2];
 };
 
 }  // namespace tokenyard::detail::cuda

@@ -15,35 +15,50 @@ struct Term {
 };
 
 template <class T, bool kAligned>
-__device__ __forceinline__ Wide<T> load_addend(const ConstMatrix& add, DType row_dtype,
-                                               const Columns<T, kAligned>& columns, int32_t token) {
-  if (add.dtype == row_dtype && (!kAligned || is_vectorised(add))) {
-    return Wide<T>(columns.load(row_of<T>(add, token)));
+__device__ __forceinline__ void finish_sum(const ReduceJob& job,
+                                           const Columns<T, kAligned>& columns, int32_t token,
+                                           Wide<T> sum) {
+  const ConstMatrix& add = job.add;
+  if (add.data != nullptr) {
+    Wide<T> addend;
+    if (add.dtype == job.rows.dtype && (!kAligned || is_vectorised(add))) {
+      addend = Wide<T>(columns.load(row_of<T>(add, token)));
+    } else {
+      load_floats(
+          add, addend.values, [&](int i) { return columns.has(i); },
+          [&](int i) { return token * add.stride + columns.index(i); });
+    }
+#pragma unroll
+    for (int i = 0; i < kPerVector<T>; ++i) sum.values[i] += addend.values[i];
   }
-  Wide<T> addend;
-  load_floats(
-      add, addend.values, [&](int i) { return columns.has(i); },
-      [&](int i) { return token * add.stride + columns.index(i); });
-  return addend;
+  columns.store(row_of<T>(job.out, token), sum.rounded());
 }
 
 /// The body of every reduce kernel: one thread sums its columns of a token's rows, in the order in
 /// which `terms` yields them, so the result does not depend on the launch shape or the batch.
-/// `terms` has done() and next(); next() past the end yields no row.
-template <int kBatch, class T, bool kAligned, class Terms>
-__device__ __forceinline__ void sum_rows(const ReduceJob& job, const Columns<T, kAligned>& columns,
+/// `terms` has done() and next(); next() past the end yields no row. Needs first.any().
+template <class Shape, class T, bool kAligned, class Terms>
+__device__ __forceinline__ void sum_rows(const ReduceJob& job, const Columns<T, kAligned>& first,
                                          int32_t token, Terms terms) {
-  Wide<T> sum;
+  constexpr int kRows = Shape::kRows;
+  constexpr int kVectors = Shape::kVectors;
+  const auto has = [&](int v) { return v == 0 || first.later(v).any(); };
+  Wide<T> sums[kVectors];
   while (!terms.done()) {
-    Term batch[kBatch];
-    uint4 vectors[kBatch];
-    Sum<T> weights[kBatch];
+    Term batch[kRows];
+    uint4 vectors[kRows][kVectors];
+    Sum<T> weights[kRows];
 #pragma unroll
-    for (int b = 0; b < kBatch; ++b) batch[b] = terms.next();
+    for (int b = 0; b < kRows; ++b) batch[b] = terms.next();
 #pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-      vectors[b] = batch[b].row >= 0 ? columns.load(row_of<T>(job.rows, batch[b].row)) : uint4{};
+    for (int b = 0; b < kRows; ++b) {
       weights[b] = 1;
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        vectors[b][v] = batch[b].row >= 0 && has(v)
+                            ? first.later(v).load(row_of<T>(job.rows, batch[b].row))
+                            : uint4{};
+      }
     }
     if (job.weights.data != nullptr) {
       load_floats(
@@ -51,21 +66,16 @@ __device__ __forceinline__ void sum_rows(const ReduceJob& job, const Columns<T, 
           [&](int b) { return batch[b].weight; });
     }
 #pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
+    for (int b = 0; b < kRows; ++b) {
       if (batch[b].row < 0) continue;
-      const Wide<T> row(vectors[b]);
 #pragma unroll
-      for (int i = 0; i < kPerVector<T>; ++i) {
-        sum.values[i] = add_product(sum.values[i], weights[b], row.values[i]);
-      }
+      for (int v = 0; v < kVectors; ++v) sums[v].add_scaled(weights[b], vectors[b][v]);
     }
   }
-  if (job.add.data != nullptr) {
-    const Wide<T> addend = load_addend(job.add, job.rows.dtype, columns, token);
 #pragma unroll
-    for (int i = 0; i < kPerVector<T>; ++i) sum.values[i] += addend.values[i];
+  for (int v = 0; v < kVectors; ++v) {
+    if (has(v)) finish_sum(job, first.later(v), token, sums[v]);
   }
-  columns.store(row_of<T>(job.out, token), sum.rounded());
 }
 
 }  // namespace tokenyard::detail::cuda

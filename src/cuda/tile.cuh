@@ -37,11 +37,11 @@ struct Tile {
   /// Positions beyond the sequence count as skipped.
   __device__ void load_keys(const IdSequence& sequence, int32_t (&keys)[kTileRounds]) const {
     const ConstMatrix& ids = sequence.ids;
-    const bool is_flat = !sequence.by_choice && ids.stride == ids.cols;
+    const bool is_flat = ids.cols == 1 || (!sequence.by_choice && ids.stride == ids.cols);
     int64_t offsets[kTileRounds];
 #pragma unroll
     for (int r = 0; r < kTileRounds; ++r) {
-      offsets[r] = position(r);
+      offsets[r] = position(r) * (ids.cols == 1 ? ids.stride : 1);
       if (is_flat || !has(r)) continue;
       const IdSequence::Place at = sequence.place(position(r));
       offsets[r] = at.token * ids.stride + at.choice;

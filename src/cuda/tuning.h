@@ -15,11 +15,20 @@ constexpr int kBlocksToFillGpu = 264;
 /// Many small, short-lived blocks keep memory busier than few large or persistent ones.
 constexpr int kRowThreads = 128;
 
-/// Rows that a reduce thread loads before it sums. Eight would cost too many resident threads...
-constexpr int kReduceBatch = 4;
-constexpr int kReduceBlocksPerSm = 10;
+/// What a reduce thread loads before it sums, and the resident blocks that bound its registers.
+template <int Rows, int Vectors, int BlocksPerSm>
+struct ReduceShape {
+  static constexpr int kRows = Rows;
+  static constexpr int kVectors = Vectors;
+  static constexpr int kBlocksPerSm = BlocksPerSm;
+};
+/// Four loads in flight. Eight would cost too many resident threads...
+using ReduceMany = ReduceShape<4, 1, 10>;
+using ReduceFew = ReduceShape<2, 2, 9>;
+using ReduceSorted = ReduceShape<4, 1, 9>;
+using ReduceUnaligned = ReduceShape<4, 1, 1>;
 /// ...except in a grid of at most this many blocks, which waits on latency alone.
-constexpr int kReduceSmallBatch = 8;
+using ReduceSmall = ReduceShape<8, 1, 1>;
 constexpr int kReduceSmallGrid = 512;
 
 /// A spread thread writes this many vectors of this many rows. Less is limited by the rate at which
@@ -34,8 +43,10 @@ constexpr int64_t kSpreadLeadBytes = 3 << 20;
 
 /// A warp per token. Every block reads all ids, so fewer, larger blocks read less.
 constexpr int kScanTokens = 16;
+/// A thread loads two rows at a time: the kernel is bound by instructions, not by memory.
+using ScanShape = ReduceShape<2, 1, 1>;
 /// One bit per row and token in shared memory: 16 KiB.
-constexpr int kScanMaxRows = 8192;
+constexpr int kSetSize = 8192;
 /// Ids read by all blocks together, above which sorting first is faster.
 constexpr int64_t kScanMaxReads = 8 << 20;
 /// Rows that a block prefetches at most, per token.
@@ -50,6 +61,8 @@ constexpr int kTileSize = kTileThreads * kTileRounds;
 /// Keys of up to this many bits are counted in one pass; the counts then take about as much
 /// scratch as the ids.
 constexpr int kDigitBits = 10;
+/// The largest table of counts that every block adds up for itself, which saves a launch.
+constexpr int kMaxCountsPerBlock = 10240;
 /// Rows that a block marks as padding, when there are enough blocks...
 constexpr int kBlankPerBlock = 4096;
 /// ...and the most that one block marks alone rather than pay for a second launch.
@@ -57,9 +70,11 @@ constexpr int kOneTileMaxRows = 32768;
 
 // cumsum ------------------------------------------------------------------------------------------
 
-constexpr int kCumsumThreads = 512;
+constexpr int kCumsumThreads = 256;
 /// Consecutive rows that a thread holds in registers.
 constexpr int kCumsumRun = 8;
+/// A matrix that this many columns per block can finish in two steps is cut that narrow.
+constexpr int kCumsumNarrowLanes = 8;
 /// Every block adds up the chunks above it, so their number must stay small.
 constexpr int kCumsumMaxChunks = 128;
 

@@ -73,6 +73,7 @@ TEST_P(PlanTest, SortsStablyAtEverySizeAndOption) {
 
 TEST_P(PlanTest, HandlesManyTilesAndTheMostExperts) {
   expect_right_plan(device(), Table::random_ids(DType::kInt64, 5000, 8, 0, 64, 1), 64, {});
+  expect_right_plan(device(), Table::random_ids(DType::kInt32, 1500, 8, 0, 1000), 1000, {});
   expect_right_plan(device(), Table::random_ids(DType::kInt64, 900, 2, -9, 70000), 65536, {});
 }
 

@@ -14,7 +14,7 @@
 namespace tokenyard::test {
 
 inline constexpr std::array kFloats = {DType::kFloat16, DType::kBFloat16, DType::kFloat32,
-                                DType::kFloat64};
+                                       DType::kFloat64};
 
 /// To nearest even, by arithmetic that shares nothing with the library's conversions.
 double round_to(DType dtype, double value);
