@@ -61,12 +61,24 @@ struct CountedTile {
     for (int r = 0; r < kTileRounds; ++r)
       packed[r] = tile.has(r) ? counted.ranks[tile.position(r)] : 0;
     const auto running = [&](int64_t row, int bin) {
-      return counted.is_running && row >= 0 ? counted.counts[row * counted.stride + bin] : 0;
+      return counted.is_running && row >= 0 && bin < counted.bins
+                 ? counted.counts[row * counted.stride + bin]
+                 : 0;
     };
-    for (int bin = static_cast<int>(threadIdx.x); bin < counted.bins; bin += kTileThreads) {
-      const int32_t above = running(int64_t{blockIdx.x} - 1, bin);
-      totals[bin] = running(counted.tiles - 1, bin);
-      earlier[bin] = above;
+    constexpr int kBinsPerThread = ceil_div(kMaxBins, kTileThreads);
+    const auto bin_of = [](int i) { return i * kTileThreads + static_cast<int>(threadIdx.x); };
+    int32_t last[kBinsPerThread];
+    int32_t previous[kBinsPerThread];
+#pragma unroll
+    for (int i = 0; i < kBinsPerThread; ++i) {
+      last[i] = running(counted.tiles - 1, bin_of(i));
+      previous[i] = running(int64_t{blockIdx.x} - 1, bin_of(i));
+    }
+#pragma unroll
+    for (int i = 0; i < kBinsPerThread; ++i) {
+      if (bin_of(i) >= counted.bins) continue;
+      totals[bin_of(i)] = last[i];
+      earlier[bin_of(i)] = previous[i];
     }
     __syncthreads();
     if (!counted.is_running) sum_counts(counted, totals, earlier);

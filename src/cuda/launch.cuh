@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/tuning.h"
 #include "tokenyard/device.h"
 
 namespace tokenyard::detail::cuda {
@@ -24,10 +25,11 @@ inline void check_cuda(cudaError_t status) {
   throw std::runtime_error(text);
 }
 
-/// Whether the code that the current device runs for this kernel waits in await_inputs(). The
-/// device's own version would not tell: a new GPU may be running PTX that was built for an old one.
+/// Sets a kernel up on its first launch. Returns whether the code that the current device runs for
+/// it waits in await_inputs(). The device's own version would not tell: a new GPU may be running
+/// PTX that was built for an old one.
 template <auto Kernel>
-bool may_launch_early() {
+bool prepare() {
   static std::array<std::atomic<int>, 64> ptx_versions{};
   int device = 0;
   check_cuda(cudaGetDevice(&device));
@@ -36,6 +38,10 @@ bool may_launch_early() {
   if (version == 0) {
     cudaFuncAttributes attributes{};
     check_cuda(cudaFuncGetAttributes(&attributes, Kernel));
+    if (attributes.sharedSizeBytes >= kCarveoutFromBytes) {
+      check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                      kCarveoutPercent));
+    }
     version = attributes.ptxVersion;
   }
   return version >= 90;
@@ -55,7 +61,7 @@ void launch(const Cuda& device, int64_t blocks, int threads, const Args&... args
   config.blockDim = dim3(static_cast<unsigned>(threads));
   config.stream = static_cast<cudaStream_t>(device.stream);
   config.attrs = &early;
-  config.numAttrs = may_launch_early<Kernel>() ? 1 : 0;
+  config.numAttrs = prepare<Kernel>() ? 1 : 0;
   check_cuda(cudaLaunchKernelEx(&config, Kernel, args...));
 }
 

@@ -10,42 +10,75 @@ namespace {
 
 constexpr int kScanThreads = kScanTokens * kWarp;
 
-/// Puts each row that names one of the kScanTokens tokens from `first_token` on in that token's
-/// set.
-template <class Id>
-__device__ void mark_rows(const ConstMatrix& ids, uint32_t first_token, IndexSet* sets) {
-  constexpr int kIds = kPerVector<Id>;
-  constexpr int kBatch = 4;
-  const auto mark = [&](int row, Id token) {
-    const auto local = static_cast<std::make_unsigned_t<Id>>(token) - first_token;
-    if (local < kScanTokens) sets[local].insert(row);
-  };
-  const auto num_rows = static_cast<int>(ids.rows);
-  const bool is_dense =
-      ids.stride == 1 && reinterpret_cast<uintptr_t>(ids.data) % kVectorBytes == 0;
-  const int num_vectors = is_dense ? lesser(num_rows / kIds, kBatch * kScanThreads) : 0;
-  const auto vector = [](int b) { return b * kScanThreads + static_cast<int>(threadIdx.x); };
+/// One thread's share of all the ids. Loading and using them are apart, so that other work can
+/// hide the wait.
+class IdShare {
+ public:
+  __device__ explicit IdShare(const ConstMatrix& ids) : ids_(ids) {
+    const bool is_dense =
+        ids.stride == 1 && reinterpret_cast<uintptr_t>(ids.data) % kVectorBytes == 0;
+    const int words = static_cast<int>(ids.rows) * (ids.dtype == DType::kInt64 ? 2 : 1);
+    num_words_ = is_dense ? lesser(words, kVectors * kScanThreads * 4) : 0;
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const int first = first_word(v);
+      if (first >= num_words_) break;
+      const uint32_t* word = static_cast<const uint32_t*>(ids.data) + first;
+      if (first + 4 <= num_words_) {
+        vectors_[v] = *reinterpret_cast<const uint4*>(word);
+      } else {
+        vectors_[v] = {word[0], first + 1 < num_words_ ? word[1] : ~0U,
+                       first + 2 < num_words_ ? word[2] : ~0U, ~0U};
+      }
+    }
+  }
 
-  uint4 vectors[kBatch];
+  /// Puts each row that names one of the kScanTokens tokens from `first_token` on in its set.
+  template <class Id>
+  __device__ void mark(uint32_t first_token, IndexSet* sets) const {
+    constexpr int kWordsPerId = sizeof(Id) / 4;
+    const auto mark_row = [&](int row, Id token) {
+      const auto local = static_cast<std::make_unsigned_t<Id>>(token) - first_token;
+      if (local < kScanTokens) sets[local].insert(row);
+    };
 #pragma unroll
-  for (int b = 0; b < kBatch; ++b) {
-    if (vector(b) < num_vectors) vectors[b] = static_cast<const uint4*>(ids.data)[vector(b)];
-  }
-  for (int row = num_vectors * kIds + vector(0); row < num_rows; row += kScanThreads) {
-    mark(row, *row_of<Id>(ids, row));
-  }
+    for (int v = 0; v < kVectors; ++v) {
+      if (first_word(v) >= num_words_) break;
+      Id tokens[kPerVector<Id>];
+      memcpy(tokens, &vectors_[v], kVectorBytes);
 #pragma unroll
-  for (int b = 0; b < kBatch; ++b) {
-    if (vector(b) >= num_vectors) break;
-    Id tokens[kIds];
-    memcpy(tokens, &vectors[b], kVectorBytes);
-#pragma unroll
-    for (int i = 0; i < kIds; ++i) mark(vector(b) * kIds + i, tokens[i]);
+      for (int i = 0; i < kPerVector<Id>; ++i) mark_row(first_word(v) / kWordsPerId + i, tokens[i]);
+    }
+    for (int row = num_words_ / kWordsPerId + static_cast<int>(threadIdx.x); row < ids_.rows;
+         row += kScanThreads) {
+      mark_row(row, *row_of<Id>(ids_, row));
+    }
   }
-}
 
-struct SetTerms {
-  SetWalker rows;
+ private:
+  static constexpr int kVectors = 4;
+
+  __device__ static int first_word(int v) {
+    return (v * kScanThreads + static_cast<int>(threadIdx.x)) * 4;
+  }
+
+  const ConstMatrix& ids_;
+  int num_words_;
+  uint4 vectors_[kVectors];
+};
+
+/// Walks the rows [row, end), as SetWalker walks a set.
+struct RunWalker {
+  int32_t row;
+  int32_t end;
+
+  [[nodiscard]] __device__ bool done() const { return row >= end; }
+  __device__ int32_t next() { return done() ? -1 : row++; }
+};
+
+template <class Walker>
+struct RowTerms {
+  Walker rows;
   int64_t weight_stride;
 
   [[nodiscard]] __device__ bool done() const { return rows.done(); }
@@ -56,40 +89,67 @@ struct SetTerms {
   }
 };
 
+__device__ bool are_equal(RunWalker run, SetWalker set) {
+  while (!run.done()) {
+    if (run.next() != set.next()) return false;
+  }
+  return set.done();
+}
+
+struct ScanGrid {
+  uint32_t chunks;  // blocks that share a token's columns
+  int share;        // rows that each block prefetches, which between them covers every row
+  int run;          // rows per token to try first, or 0
+};
+
 /// A small scatter_combine in one launch. A block takes kScanTokens tokens, reads all ids and marks
-/// its tokens' rows in sets. Then a warp sums each token. `chunks` blocks share a token's columns.
-/// Beforehand the blocks prefetch `share` rows each, which between them covers every row.
+/// its tokens' rows in sets. Then a warp sums each token.
+///
+/// While the ids are on their way, a warp loads the rows that its token would have if all tokens
+/// had equally many, in token order. It uses them only if the ids bear that out.
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kScanThreads, 2)
-    scan_kernel(ReduceJob job, ConstMatrix ids, uint32_t chunks, int share) {
+    scan_kernel(ReduceJob job, ConstMatrix ids, ScanGrid grid) {
   __shared__ IndexSet sets[kScanTokens];
   const int lane = static_cast<int>(threadIdx.x % kWarp);
   const int warp = static_cast<int>(threadIdx.x / kWarp);
-  const uint32_t group = blockIdx.x / chunks;
-  const uint32_t first_strip = blockIdx.x % chunks;
+  const uint32_t group = blockIdx.x / grid.chunks;
+  const uint32_t first_strip = blockIdx.x % grid.chunks;
   const uint32_t token = group * kScanTokens + warp;
 
   const Columns<T, true> hinted(first_strip, lane, kWarp, job.out.cols);
-  const int64_t share_end = hinted.any() ? lesser(int64_t{group + 1} * share, ids.rows) : 0;
-  for (int64_t row = int64_t{group} * share + warp; row < share_end; row += kScanTokens) {
+  const int64_t share_end = hinted.any() ? lesser(int64_t{group + 1} * grid.share, ids.rows) : 0;
+  for (int64_t row = int64_t{group} * grid.share + warp; row < share_end; row += kScanTokens) {
     prefetch_to_l2(row_of<T>(job.rows, row) + hinted.index(0));
   }
   sets[warp].clear(static_cast<int>(ids.rows));
   __syncthreads();
 
+  Columns<T, kAligned> columns(first_strip, lane, kWarp, job.out.cols);
+  const bool active = token < job.out.rows && columns.any();
+  const RunWalker guess{static_cast<int32_t>(token * grid.run),
+                        static_cast<int32_t>((token + 1) * grid.run)};
   await_inputs();
+  const IdShare share(ids);
+  RowBatch<ScanShape, T, kAligned> guessed;
+  RowTerms<RunWalker> guessed_terms{guess, job.weights.stride};
+  if (active && grid.run > 0) guessed.load(job, columns, guessed_terms);
   if (ids.dtype == DType::kInt64) {
-    mark_rows<int64_t>(ids, group * kScanTokens, sets);
+    share.mark<int64_t>(group * kScanTokens, sets);
   } else {
-    mark_rows<int32_t>(ids, group * kScanTokens, sets);
+    share.mark<int32_t>(group * kScanTokens, sets);
   }
   __syncthreads();
 
-  const SetTerms terms{SetWalker(sets[warp]), job.weights.stride};
-  if (token >= job.out.rows) return;
-  Columns<T, kAligned> columns(first_strip, lane, kWarp, job.out.cols);
+  const RowTerms<SetWalker> terms{SetWalker(sets[warp]), job.weights.stride};
+  if (!active) return;
+  if (grid.run > 0 && are_equal(guess, terms.rows)) {
+    Wide<T> sum[1];
+    guessed.add_to(sum);
+    return finish_sum(job, columns, static_cast<int32_t>(token), sum[0]);
+  }
 #pragma unroll 1
-  for (; columns.any(); columns = columns.later(static_cast<int>(chunks))) {
+  for (; columns.any(); columns = columns.later(static_cast<int>(grid.chunks))) {
     sum_rows<ScanShape>(job, columns, static_cast<int32_t>(token), terms);
   }
 }
@@ -104,11 +164,15 @@ void launch_scan(const Cuda& device, const ReduceJob& job, const ConstMatrix& id
   const int64_t chunks = lesser(strips, ceil_div(kBlocksToFillGpu, groups));
   const int64_t share =
       lesser<int64_t>(ceil_div(ids.rows, groups), kScanTokens * kScanPrefetchRows);
+  // A guess is worth making only if it takes one round of loads.
+  const int64_t run = ids.rows / job.out.rows;
+  const bool guesses = ids.rows % job.out.rows == 0 && run <= ScanShape::kRows && chunks == strips;
+  const ScanGrid grid{static_cast<uint32_t>(chunks), static_cast<int>(share),
+                      guesses ? static_cast<int>(run) : 0};
   visit_float(job.out.dtype, [&](auto type) {
     visit_alignment({job.rows, job.out}, [&](auto aligned) {
-      launch<scan_kernel<decltype(type), decltype(aligned)::value>>(
-          device, groups * chunks, kScanThreads, job, ids, static_cast<uint32_t>(chunks),
-          static_cast<int>(share));
+      launch<scan_kernel<decltype(type), decltype(aligned)::value>>(device, groups * chunks,
+                                                                    kScanThreads, job, ids, grid);
     });
   });
 }

@@ -34,47 +34,62 @@ __device__ __forceinline__ void finish_sum(const ReduceJob& job,
   columns.store(row_of<T>(job.out, token), sum.rounded());
 }
 
+/// One thread's columns of the next few rows of a sum. All their loads are in flight together.
+template <class Shape, class T, bool kAligned>
+class RowBatch {
+ public:
+  using Sums = Wide<T>[Shape::kVectors];
+
+  /// `terms` has done() and next(); next() past the end yields no row. Needs first.any().
+  template <class Terms>
+  __device__ void load(const ReduceJob& job, const Columns<T, kAligned>& first, Terms& terms) {
+#pragma unroll
+    for (Term& term : terms_) term = terms.next();
+#pragma unroll
+    for (int b = 0; b < Shape::kRows; ++b) {
+      weights_[b] = 1;
+#pragma unroll
+      for (int v = 0; v < Shape::kVectors; ++v) {
+        const bool is_live = terms_[b].row >= 0 && (v == 0 || first.later(v).any());
+        vectors_[b][v] =
+            is_live ? first.later(v).load(row_of<T>(job.rows, terms_[b].row)) : uint4{};
+      }
+    }
+    if (job.weights.data == nullptr) return;
+    load_floats(
+        job.weights, weights_, [&](int b) { return terms_[b].row >= 0; },
+        [&](int b) { return terms_[b].weight; });
+  }
+
+  __device__ void add_to(Sums& sums) const {
+#pragma unroll
+    for (int b = 0; b < Shape::kRows; ++b) {
+      if (terms_[b].row < 0) continue;
+#pragma unroll
+      for (int v = 0; v < Shape::kVectors; ++v) sums[v].add_scaled(weights_[b], vectors_[b][v]);
+    }
+  }
+
+ private:
+  Term terms_[Shape::kRows];
+  uint4 vectors_[Shape::kRows][Shape::kVectors];
+  Sum<T> weights_[Shape::kRows];
+};
+
 /// The body of every reduce kernel: one thread sums its columns of a token's rows, in the order in
 /// which `terms` yields them, so the result does not depend on the launch shape or the batch.
-/// `terms` has done() and next(); next() past the end yields no row. Needs first.any().
 template <class Shape, class T, bool kAligned, class Terms>
 __device__ __forceinline__ void sum_rows(const ReduceJob& job, const Columns<T, kAligned>& first,
                                          int32_t token, Terms terms) {
-  constexpr int kRows = Shape::kRows;
-  constexpr int kVectors = Shape::kVectors;
-  const auto has = [&](int v) { return v == 0 || first.later(v).any(); };
-  Wide<T> sums[kVectors];
+  Wide<T> sums[Shape::kVectors];
   while (!terms.done()) {
-    Term batch[kRows];
-    uint4 vectors[kRows][kVectors];
-    Sum<T> weights[kRows];
-#pragma unroll
-    for (int b = 0; b < kRows; ++b) batch[b] = terms.next();
-#pragma unroll
-    for (int b = 0; b < kRows; ++b) {
-      weights[b] = 1;
-#pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        vectors[b][v] = batch[b].row >= 0 && has(v)
-                            ? first.later(v).load(row_of<T>(job.rows, batch[b].row))
-                            : uint4{};
-      }
-    }
-    if (job.weights.data != nullptr) {
-      load_floats(
-          job.weights, weights, [&](int b) { return batch[b].row >= 0; },
-          [&](int b) { return batch[b].weight; });
-    }
-#pragma unroll
-    for (int b = 0; b < kRows; ++b) {
-      if (batch[b].row < 0) continue;
-#pragma unroll
-      for (int v = 0; v < kVectors; ++v) sums[v].add_scaled(weights[b], vectors[b][v]);
-    }
+    RowBatch<Shape, T, kAligned> batch;
+    batch.load(job, first, terms);
+    batch.add_to(sums);
   }
 #pragma unroll
-  for (int v = 0; v < kVectors; ++v) {
-    if (has(v)) finish_sum(job, first.later(v), token, sums[v]);
+  for (int v = 0; v < Shape::kVectors; ++v) {
+    if (v == 0 || first.later(v).any()) finish_sum(job, first.later(v), token, sums[v]);
   }
 }
 

@@ -10,6 +10,11 @@ constexpr int kWarp = 32;
 /// About one block for each of two slots on every multiprocessor.
 constexpr int kBlocksToFillGpu = 264;
 
+/// Kernels with this much shared memory all split L1 the same way. A busy multiprocessor cannot
+/// change its split, so a kernel that launched early would crowd onto the few idle ones.
+constexpr unsigned kCarveoutFromBytes = 1024;
+constexpr int kCarveoutPercent = 50;
+
 // spread and reduce -------------------------------------------------------------------------------
 
 /// Many small, short-lived blocks keep memory busier than few large or persistent ones.
