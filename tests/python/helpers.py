@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+# One rounding, relative to the largest value.
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 4e-6, torch.float16: 6e-4, torch.bfloat16: 4.5e-3}
+
+
+def random_ids(tokens, experts, k):
+    """Distinct experts for each token, some of them much busier than others."""
+    return (torch.randn(tokens, experts) + torch.randn(experts)).topk(k).indices
+
+
+def assert_close(actual, expected, tolerance=None):
+    scale = expected.detach().abs().max().item() if expected.numel() else 0
+    limit = scale * (tolerance or TOLERANCE[actual.dtype])
+    torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=limit)
+
+
+def assert_all_equal(actual, expected):
+    for a, b in zip(actual, expected, strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
+def assert_matches(ours, twin, *tensors, tolerance=None):
+    """Compares a result and its gradients with those of `twin` in float64."""
+    inputs = [t.detach().requires_grad_() for t in tensors]
+    exact = [t.detach().double().requires_grad_() for t in tensors]
+    out, expected = ours(*inputs), twin(*exact)
+    assert_close(out, expected, tolerance)
+    grad = torch.randn_like(out)
+    grads = torch.autograd.grad(out, inputs, grad)
+    expected_grads = torch.autograd.grad(expected, exact, grad.double(), materialize_grads=True)
+    for a, b, source in zip(grads, expected_grads, inputs, strict=True):
+        assert a.dtype == source.dtype
+        assert_close(a, b, tolerance)
+
+
+def layouts(tensor):
+    """The same values with gaps between rows, an odd base address, and reversed strides."""
+    flipped = list(range(tensor.dim()))[::-1]
+    return [
+        torch.cat([tensor, tensor], -1)[..., : tensor.shape[-1]],
+        torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape),
+        tensor.permute(flipped).contiguous().permute(flipped),
+    ]

@@ -1,0 +1,86 @@
+"""What only a GPU can show: streams, graphs, real sizes, and agreement with the CPU."""
+
+import pytest
+import torch
+
+import tokenyard as ty
+from helpers import assert_all_equal, assert_matches, random_ids
+from tokenyard.compat import colossalai
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+
+
+def everything(x, ids, w):
+    p = ty.plan(ids, 64, align=8)
+    rows = ty.dispatch(x, p, w)
+    scattered = ty.scatter_combine(rows, p.sources // 4, None, len(x))
+    return *p, rows, ty.combine(rows, p, w, add=x), scattered, colossalai.cumsum_sub_one(ids)
+
+
+def problem(tokens):
+    return torch.randn(tokens, 264).bfloat16(), random_ids(tokens, 64, 4), torch.rand(tokens, 4)
+
+
+@pytest.mark.parametrize("tokens", [8, 5000])
+def test_gives_the_same_bits_as_the_cpu_without_a_sync(tokens):
+    inputs = problem(tokens)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = everything(*inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_all_equal([t.cpu() for t in results], everything(*(t.cpu() for t in inputs)))
+
+
+@pytest.mark.parametrize("tokens", [8, 5000])
+def test_replays_in_a_graph(tokens):
+    inputs, graph = problem(tokens), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = everything(*inputs)
+    for _ in range(3):
+        for held, new in zip(inputs, problem(tokens), strict=True):
+            held.copy_(new)
+        graph.replay()
+        assert_all_equal(results, everything(*inputs))
+
+
+def test_waits_for_its_inputs_on_a_side_stream():
+    inputs, stream = problem(5000), torch.cuda.Stream()
+    late = [torch.zeros_like(t) for t in inputs]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**8)
+        results = everything(*(a.copy_(b) for a, b in zip(late, inputs, strict=True)))
+    stream.synchronize()
+    assert_all_equal(results, everything(*inputs))
+
+
+@pytest.mark.parametrize("shape", [(8191, 4096, 8, 2), (4099, 2880, 512, 10), (31, 7168, 256, 8)])
+def test_model_sizes(shape):
+    tokens, hidden, experts, k = shape
+    ids = random_ids(tokens, experts, k)
+    p, x = ty.plan(ids, experts), torch.randn(tokens, hidden).bfloat16()
+    assert_all_equal([*p, ty.dispatch(x, p)], [*ty.reference.plan(ids, experts), x[p.sources // k]])
+    assert_matches(
+        lambda rows, w: ty.combine(rows, p, w),
+        lambda rows, w: ty.reference.combine(rows, p, w),
+        torch.randn(tokens * k, hidden).bfloat16(),
+        torch.rand(tokens, k),
+    )
+
+
+def test_more_than_2_to_the_31_elements():
+    x = (torch.arange(32769) % 251).bfloat16()[:, None].repeat(1, 8192).requires_grad_()
+    w = torch.full((32769, 8), 0.125, requires_grad=True)
+    p = ty.plan(torch.arange(8).repeat(32769, 1), 8)
+    rows = ty.dispatch(x, p)
+    out = ty.combine(rows, p, w)
+    out.backward(torch.ones_like(out))
+    scattered = ty.scatter_combine(rows, p.sources // 8, w.flatten(), 32769)
+    assert_all_equal([out, scattered, x.grad], [x, x, torch.ones_like(x)])
+    assert torch.equal(w.grad, 8192 * x[:, :8].float())
+
+
+def test_mixed_devices_are_named():
+    with pytest.raises(ValueError, match=r"plan\.rows is on cuda:0, but x is on cpu"):
+        ty.dispatch(torch.zeros(4, 8).cpu(), ty.plan(random_ids(4, 4, 2), 4))

@@ -1,0 +1,105 @@
+"""The operators under PyTorch's transforms."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+import tokenyard as ty
+from helpers import assert_all_equal, assert_close, random_ids
+
+
+def samples():
+    """Arguments for each operator."""
+
+    def leaf(*shape):
+        return torch.randn(shape, requires_grad=True)
+
+    ids = random_ids(5, 4, 2)
+    plan = ty.plan(ids, 4, capacity=3)[:2]
+    idx = torch.randint(5, (12,))
+    return {
+        "plan": (ids, 4, -1, False, 3, False),
+        "dispatch": (leaf(5, 8), *plan, leaf(5, 2)),
+        "combine": (leaf(12, 8), *plan, leaf(5, 2), leaf(5, 8)),
+        "combine_backward": (leaf(5, 8), leaf(12, 8), *plan, leaf(5, 2), True),
+        "scatter_combine": (leaf(12, 8), idx, leaf(12), 5, False),
+        "scatter_combine_backward": (leaf(5, 8), idx, leaf(12), leaf(12, 8)),
+        "plan_from_seats": (plan[0].T + 1, plan[0].T, 12),
+        "pick_scores": (leaf(5, 4), *plan, 3),
+        "place_scores": (leaf(5, 2), *plan, 3, 4, torch.float16),
+        "cumsum_sub_one": (ids.int(),),
+    }
+
+
+@pytest.mark.parametrize("name", samples())
+def test_opcheck(device, name):
+    results = torch.library.opcheck(getattr(torch.ops.tokenyard, name).default, samples()[name])
+    assert set(results.values()) == {"SUCCESS"}
+
+
+class Step(torch.nn.Module):
+    def forward(self, x, ids, w):
+        p = ty.plan(ids, 8, capacity=x.shape[0] // 2 + 1, align=2)
+        rows = ty.dispatch(x, p).sin()
+        return ty.combine(rows, p, w) + ty.scatter_combine(rows, p.sources // 2, None, x.shape[0])
+
+
+def problem(tokens):
+    x, w = torch.randn(tokens, 16, requires_grad=True), torch.rand(tokens, 2, requires_grad=True)
+    return x, random_ids(tokens, 8, 2), w
+
+
+def both_passes(step, x, ids, w):
+    out = step(x, ids, w)
+    return out, *torch.autograd.grad(out.square().sum(), (x, w))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiles_once_for_all_batch_sizes(device, backend):
+    torch.compiler.reset()
+    compiled = torch.compile(Step(), fullgraph=True, dynamic=True, backend=backend)
+    for tokens in 7, 33, 100:
+        inputs = problem(tokens)
+        with torch.compiler.set_stance("default" if tokens == 7 else "fail_on_recompile"):
+            got = both_passes(compiled, *inputs)
+        for a, b in zip(got, both_passes(Step(), *inputs), strict=True):
+            assert_close(a, b)
+
+
+def test_an_exported_program_keeps_its_gradients():
+    inputs = problem(9)
+    exported = torch.export.export(Step(), tuple(t.detach() for t in inputs)).module()
+    assert_all_equal(both_passes(exported, *inputs), both_passes(Step(), *inputs))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(device, reentrant):
+    x, ids, w = problem(9)
+    checkpoint(Step(), x, ids, w, use_reentrant=reentrant).square().sum().backward()
+    assert_all_equal([x.grad, w.grad], both_passes(Step(), x, ids, w)[1:])
+
+
+def test_torch_func_grad():
+    x, ids, w = problem(9)
+    grads = torch.func.grad(lambda x, w: Step()(x, ids, w).square().sum(), (0, 1))(x, w)
+    assert_all_equal(grads, both_passes(Step(), x, ids, w)[1:])
+
+
+def test_forward_mode_raises_rather_than_give_zeros():
+    p, x = ty.plan(random_ids(4, 4, 2), 4), torch.randn(4, 3)
+    with pytest.raises(NotImplementedError):
+        torch.func.jvp(lambda x: ty.dispatch(x, p), (x,), (x,))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        ty.dispatch(forward_ad.make_dual(x, x), p)
+
+
+def test_meta_tensors_give_shapes():
+    with torch.device("meta"):
+        p = ty.plan(torch.empty(3, 5, 2, dtype=torch.int64), 4, align=8)
+        assert ty.dispatch(torch.empty(3, 5, 7), p).shape == (64, 7)
+
+
+def test_running_out_of_memory_is_torchs_error(device):
+    with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
+        ty.scatter_combine(torch.empty(0, 2**24), torch.empty(0).int(), None, 2**24)
