@@ -1,6 +1,5 @@
 #include "runtime.h"
 
-#include <sanitizer/common_interface_defs.h>
 #include <ucontext.h>
 
 #include <cstddef>
@@ -9,8 +8,10 @@
 #include <vector>
 
 // Null unless AddressSanitizer is linked.
-#pragma weak __sanitizer_start_switch_fiber
-#pragma weak __sanitizer_finish_switch_fiber
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): its names
+extern "C" [[gnu::weak]] void __sanitizer_start_switch_fiber(void**, const void*, size_t);
+extern "C" [[gnu::weak]] void __sanitizer_finish_switch_fiber(void*, const void**, size_t*);
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
 namespace emulator {
 namespace {

@@ -41,7 +41,7 @@ class OnEachBackend : public testing::TestWithParam<Backend> {
 };
 
 #define TOKENYARD_SUITE(Suite)                                     \
-  class Suite : public OnEachBackend {};                           \
+  using Suite = OnEachBackend;                                     \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(backends()), \
                            testing::PrintToStringParamName())
 

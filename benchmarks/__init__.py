@@ -1,0 +1,1 @@
+"""Times tokenyard beside its alternatives. Run `python -m benchmarks --help`."""

@@ -1,0 +1,95 @@
+"""Times tokenyard beside a plain copy and its alternatives, all in one run."""
+
+import argparse
+import dataclasses
+import json
+import platform
+from pathlib import Path
+
+import torch
+
+import tokenyard
+from benchmarks import movement, runner
+from benchmarks.workloads import MODELS, Workload
+
+SUITES = {"movement": movement.comparisons}
+CPU_TOKENS = 2048
+
+
+def positive(text: str) -> int:
+    if not text.isdigit() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def own_shape(text: str) -> Workload:
+    sizes = [positive(part.strip()) for part in text.split(",")]
+    if len(sizes) not in (4, 5) or sizes[3] > sizes[2]:
+        raise argparse.ArgumentTypeError(f"{text!r} is not T,H,E,k or T,H,E,k,I with k <= E")
+    tokens, hidden, experts, k = sizes[:4]
+    return Workload(text, tokens, hidden, experts, k, sizes[4] if len(sizes) == 5 else hidden)
+
+
+def parse_arguments() -> argparse.Namespace:
+    has_gpu = torch.cuda.is_available() and tokenyard.build_info()["cuda_architectures"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--suite", nargs="+", choices=SUITES, default=["movement"])
+    add("--model", nargs="+", choices=MODELS, default=[], help="default: all, without --shape")
+    add("--shape", nargs="+", type=own_shape, default=[], metavar="T,H,E,k[,I]")
+    add("--tokens", nargs="+", type=positive, help=f"for the models; {CPU_TOKENS} on a CPU")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    add("--device", choices=["cuda", "cpu"], default="cuda" if has_gpu else "cpu")
+    add("--without", nargs="+", default=[], metavar="COLUMN", help="such as torch.compile")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    args = parser.parse_args()
+    if args.device == "cuda" and not has_gpu:
+        parser.error("--device cuda needs a GPU, and a build of tokenyard with CUDA")
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {args.json.parent}")
+    return args
+
+
+def workloads(args: argparse.Namespace) -> list[Workload]:
+    loads = [MODELS[name] for name in args.model or ([] if args.shape else MODELS)]
+    if counts := args.tokens or ([CPU_TOKENS] if args.device == "cpu" else None):
+        loads = [
+            dataclasses.replace(load, name=f"{load.name} T={count}", tokens=count)
+            for load in loads
+            for count in counts
+        ]
+    return [dataclasses.replace(w, dtype=getattr(torch, args.dtype)) for w in loads + args.shape]
+
+
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def main() -> None:
+    args = parse_arguments()
+    results = []
+    for suite in args.suite:
+        for load in workloads(args):
+            torch.manual_seed(0)
+            torch.compiler.reset()
+            cases = SUITES[suite](load)
+            while True:
+                with torch.device(args.device):  # this slows every call, so it ends before timing
+                    case = next(cases, None)
+                if case is None:
+                    break
+                results.append(runner.measure(load, case, args.device, args.without))
+    setting = {"hardware": hardware(args.device), "torch": torch.__version__, "dtype": args.dtype}
+    print(", ".join(f"{key}: {value}" for key, value in setting.items()))
+    print(runner.table(results))
+    if args.json:
+        report = {**setting, "tokenyard": tokenyard.build_info(), "results": results}
+        args.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""Checks and times comparisons, and lays the results out."""
+
+import sys
+from collections.abc import Collection
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from benchmarks import timing
+from benchmarks.workloads import Comparison, Contender, Workload
+
+# Some alternatives round to bf16 at every step. This only has to catch a wrong answer.
+MOST_RELATIVE_ERROR = 0.05
+
+
+class Result(TypedDict):
+    workload: str
+    shape: list[int]
+    operation: str
+    microseconds: dict[str, float]
+    wrong: list[str]
+
+
+def _outputs(run: Contender) -> list[Tensor]:
+    result = run(0)
+    return [result] if isinstance(result, Tensor) else list(result)
+
+
+def _agree(a: Tensor, b: Tensor) -> bool:
+    if a.shape != b.shape:
+        return False
+    if not a.is_floating_point():
+        return torch.equal(a.long(), b.long())
+    return bool((a.float() - b.float()).norm() <= MOST_RELATIVE_ERROR * b.float().norm())
+
+
+def measure(load: Workload, case: Comparison, device: str, without: Collection[str]) -> Result:
+    times, wrong = {}, []
+    if case.bytes_moved is not None:
+        times["copy"] = case.bytes_moved / timing.copy_bytes_per_us(device)
+    expected = _outputs(case.contenders["tokenyard"])
+    for name, run in case.contenders.items():
+        if name in without:
+            continue
+        print(f"{load.name}: {case.operation}: {name}", file=sys.stderr, flush=True)
+        if all(_agree(a, b) for a, b in zip(_outputs(run), expected, strict=True)):
+            times[name] = timing.best_clock(run, device, case.in_graph)
+        else:
+            wrong.append(name)
+    return Result(
+        workload=load.name,
+        shape=[load.tokens, load.hidden, load.experts, load.k, load.width],
+        operation=case.operation,
+        microseconds={name: round(time, 2) for name, time in times.items()},
+        wrong=wrong,
+    )
+
+
+def table(results: list[Result]) -> str:
+    """Markdown, with a column for each contender."""
+    found = [name for r in results for name in (*r["microseconds"], *r["wrong"])]
+    names = sorted(dict.fromkeys(found), key=lambda name: name != "copy")
+    lines = [["µs", "workload", *names]]
+    for r in results:
+        cells = {name: f"{time:.1f}" for name, time in r["microseconds"].items()}
+        cells |= dict.fromkeys(r["wrong"], "differs")
+        lines.append([r["operation"], r["workload"], *(cells.get(name, "") for name in names)])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(
+        "| "
+        + " | ".join(
+            cell.ljust(width) if i < 2 else cell.rjust(width)
+            for i, (cell, width) in enumerate(zip(line, widths, strict=True))
+        )
+        + " |"
+        for line in lines
+    )

@@ -1,0 +1,59 @@
+"""The shapes to time, and the description of one thing to time on them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+SETS = 4
+"""Inputs and outputs rotate through this many copies, so that they do not stay in the cache."""
+
+Contender = Callable[[int], Tensor | Sequence[Tensor]]
+"""Runs an operation on one of the sets of inputs."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    tokens: int
+    hidden: int
+    experts: int
+    k: int
+    width: int
+    dtype: torch.dtype = torch.bfloat16
+
+    def logits(self) -> Tensor:
+        """Router logits that keep some experts much busier than others."""
+        return torch.randn(self.tokens, self.experts) + 0.5 * torch.randn(self.experts)
+
+    def routing(self) -> tuple[Tensor, Tensor]:
+        """Weights and expert ids."""
+        weights, ids = self.logits().softmax(-1).topk(self.k)
+        return weights, ids
+
+    def random_sets(self, rows: int) -> list[Tensor]:
+        return [torch.randn(rows, self.hidden, dtype=self.dtype) for _ in range(SETS)]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    operation: str
+    contenders: dict[str, Contender]
+    """tokenyard comes first. The others' results are checked against its."""
+    bytes_moved: int | None = None
+    """What the operation must read and write, if a copy of that much is its floor."""
+    in_graph: bool = True
+    """Whether a GPU may replay it from a graph. If not, the host's time counts too."""
+
+
+MODELS = {
+    model.name: model
+    for model in [
+        Workload("mixtral", 8192, 4096, 8, 2, 14336),
+        Workload("qwen3-30b", 16384, 2048, 128, 8, 768),
+        Workload("deepseek-v3", 4096, 7168, 256, 8, 2048),
+        Workload("gpt-oss", 8192, 2880, 128, 4, 2880),
+        Workload("qwen3-next", 8192, 2048, 512, 10, 512),
+    ]
+}

@@ -1,0 +1,30 @@
+"""The benchmark command runs. Nothing here looks at speed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from helpers import DEVICES
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*arguments):
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("where", DEVICES)
+def test_benchmarks_agree_with_pytorch_and_write_json(tmp_path, where):
+    options = f"--shape 33,64,8,2 --device {where} --without torch.compile --json".split()
+    done = run("-m", "benchmarks", *options, tmp_path / "out.json")
+    assert done.returncode == 0, done.stderr
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert results and all(not r["wrong"] and r["operation"] in done.stdout for r in results)
+
+
+def test_benchmarks_refuse_a_bad_shape():
+    done = run("-m", "benchmarks", "--shape", "8,64,2,4")
+    assert done.returncode == 2 and "k <= E" in done.stderr
