@@ -11,7 +11,7 @@ CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMA
 CPP_FILES = $(shell find include src tests benchmarks examples \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-python test-cpp bench lint format build clean
+.PHONY: demo test test-python test-cpp test-other-cpus bench bench-cpp lint format build clean
 
 demo: build
 	python examples/round_trip.py
@@ -23,10 +23,20 @@ test-python: build $(VENV)/has-test
 
 test-cpp: build/tests/build.ninja
 	cmake --build build/tests
-	ctest --test-dir build/tests --output-on-failure
+	ctest --test-dir build/tests --output-on-failure --parallel 4
+	tests/cpp/check_install.sh build/install
+
+# Needs qemu-user, g++-aarch64-linux-gnu and googletest from Debian.
+test-other-cpus: $(VENV)/has-build
+	tests/cpp/check_other_cpus.sh build/other
 
 bench: build
 	python -m benchmarks $(ARGS)
+
+bench-cpp: $(VENV)/has-build
+	$(CONFIGURE) -B build/bench -DTOKENYARD_BENCHMARKS=ON -DTOKENYARD_CUDA=OFF
+	cmake --build build/bench
+	build/bench/benchmarks/cpp/kernels $(ARGS)
 
 lint: build build/tests/build.ninja $(VENV)/has-lint
 	ruff check

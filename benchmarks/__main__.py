@@ -1,6 +1,7 @@
 """Times tokenyard beside a plain copy and its alternatives, all in one run."""
 
 import argparse
+import ctypes
 import dataclasses
 import json
 import platform
@@ -14,6 +15,7 @@ from benchmarks.workloads import MODELS, Workload
 
 SUITES = {"movement": movement.comparisons}
 CPU_TOKENS = 2048
+PR_SET_THP_DISABLE = 41
 
 
 def positive(text: str) -> int:
@@ -41,6 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--device", choices=["cuda", "cpu"], default="cuda" if has_gpu else "cpu")
     add("--without", nargs="+", default=[], metavar="COLUMN", help="such as torch.compile")
+    add("--small-pages", action="store_true", help="switch huge pages off for this process")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     args = parser.parse_args()
     if args.device == "cuda" and not has_gpu:
@@ -71,6 +74,8 @@ def hardware(device: str) -> str:
 
 def main() -> None:
     args = parse_arguments()
+    if args.small_pages and ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) != 0:
+        raise SystemExit("this system cannot switch huge pages off")
     results = []
     for suite in args.suite:
         for load in workloads(args):

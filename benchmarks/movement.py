@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 import tokenyard
 from benchmarks.workloads import Comparison, Contender, Workload
@@ -50,6 +51,7 @@ def comparisons(load: Workload) -> Iterator[Comparison]:
     plan = tokenyard.plan(ids, load.experts)
     slot_rows, sources, tokens = plan.rows.long(), plan.sources.long(), plan.sources // load.k
     x, rows = load.random_sets(load.tokens), load.random_sets(load.tokens * load.k)
+    rounded = weights.to(load.dtype)
     one_way = x[0].nbytes + rows[0].nbytes
 
     yield Comparison(
@@ -66,7 +68,12 @@ def comparisons(load: Workload) -> Iterator[Comparison]:
     yield Comparison(
         "combine",
         {"tokenyard": lambda i: tokenyard.combine(rows[i], plan, weights)}
-        | eager_and_compiled(gather_and_sum, lambda i: (rows[i], slot_rows, weights)),
+        | eager_and_compiled(gather_and_sum, lambda i: (rows[i], slot_rows, weights))
+        | {
+            "embedding_bag": lambda i: embedding_bag(
+                slot_rows, rows[i], mode="sum", per_sample_weights=rounded
+            )
+        },
         one_way,
     )
     backward = torch.ops.tokenyard.combine_backward  # what autograd calls

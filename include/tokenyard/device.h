@@ -16,6 +16,10 @@ using RangeBody = std::function<void(int64_t begin, int64_t end)>;
 /// are done. A range of fewer than `grain` items is not worth a thread.
 using ParallelFor = std::function<void(int64_t count, int64_t grain, const RangeBody& body)>;
 
+/// A ParallelFor on `num_threads` threads, or on one per core if that is 0. It uses OpenMP's pool
+/// if the library was built with it, and otherwise starts threads for each call.
+ParallelFor threads(int num_threads = 0);
+
 /// The host. Without a `parallel_for`, the calling thread does all the work.
 struct Cpu {
   ParallelFor parallel_for = nullptr;

@@ -30,13 +30,23 @@ def _load() -> None:
 _load()
 
 
+def translated(error: Exception) -> Exception:
+    """The exception that an operator's error names at the start of its text, if it does."""
+    kind, _, text = str(error).partition(": ")
+    kinds: tuple[type[Exception], ...] = ValueError, IndexError, torch.OutOfMemoryError
+    return next((known(text) for known in kinds if known.__name__ == kind), error)
+
+
 def build_info() -> BuildInfo:
     """Describes this build.
 
     Returns a dict of `version`, `cuda_architectures` (such as `["80", "90"]`, or None in a
     CPU-only build) and `cpu_isa`, the instruction set that the CPU kernels use.
     """
-    version, architectures, cpu_isa = torch.ops.tokenyard.build_info.bare()
+    try:
+        version, architectures, cpu_isa = torch.ops.tokenyard.build_info.bare()
+    except (RuntimeError, ValueError) as error:
+        raise translated(error) from None
     return BuildInfo(
         version=version,
         cuda_architectures=architectures.split(",") if architectures else None,

@@ -6,16 +6,10 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-import tokenyard._library  # noqa: F401
+from tokenyard._library import translated
 
 Gradients = tuple[torch.Tensor | None, ...]
 Save = Callable[[Any, tuple[Any, ...], Any], None]
-
-_ERRORS: dict[str, type[Exception]] = {
-    "ValueError": ValueError,
-    "IndexError": IndexError,
-    "OutOfMemoryError": torch.OutOfMemoryError,
-}
 
 
 def bind(
@@ -38,10 +32,7 @@ def bind(
         try:
             return bare(*args)
         except (RuntimeError, ValueError, IndexError) as error:
-            kind, _, text = str(error).partition(": ")
-            if kind not in _ERRORS:
-                raise
-            raise _ERRORS[kind](text) from None
+            raise translated(error) from None
 
     if save is None or backward is None:
         return lambda *args: traced(*args) if torch.compiler.is_compiling() else run(*args)

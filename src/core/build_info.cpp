@@ -1,7 +1,11 @@
 #include "tokenyard/build_info.h"
 
+#include "cpu/isa.h"
+
 namespace tokenyard {
 
-BuildInfo build_info() { return {TOKENYARD_VERSION, TOKENYARD_CUDA_ARCHITECTURES, "baseline"}; }
+BuildInfo build_info() {
+  return {TOKENYARD_VERSION, TOKENYARD_CUDA_ARCHITECTURES, detail::cpu::isa().name};
+}
 
 }  // namespace tokenyard

@@ -68,6 +68,13 @@ TOKENYARD_INLINE T* row_of(const Matrix& matrix, int64_t row) {
   return static_cast<T*>(matrix.data) + row * matrix.stride;
 }
 
+/// The address of an element of any dtype.
+template <class Void>
+TOKENYARD_INLINE Void* address_of(const MatrixView<Void>& matrix, int64_t row, int64_t col = 0) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
+  return static_cast<Byte*>(matrix.data) + (row * matrix.stride + col) * size_of(matrix.dtype);
+}
+
 /// An element of an int32 or int64 matrix.
 TOKENYARD_INLINE int64_t integer_at(const ConstMatrix& matrix, int64_t row, int64_t col) {
   return matrix.dtype == DType::kInt64 ? row_of<int64_t>(matrix, row)[col]

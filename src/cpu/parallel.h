@@ -15,19 +15,55 @@ constexpr int64_t kElementsPerTask = 32768;
 /// The most chunks that a scan is cut into. Each one costs a row of scratch.
 constexpr int64_t kMaxChunks = 64;
 
-/// Calls body(i) for each i in [0, count), where one call touches about `cost` elements.
+/// Calls body(begin, end) on ranges that cover [0, count). An item touches about `cost` elements.
 template <class Body>
-void for_each(const Cpu& device, int64_t count, int64_t cost, Body&& body) {
-  const auto run = [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) body(i);
-  };
+void for_ranges(const Cpu& device, int64_t count, int64_t cost, const Body& body) {
   const int64_t grain = ceil_div(kElementsPerTask, std::max<int64_t>(cost, 1));
   if (device.parallel_for && count > grain) {
-    device.parallel_for(count, grain, std::cref(run));
+    device.parallel_for(count, grain, std::cref(body));
   } else {
-    run(0, count);
+    body(0, count);
   }
 }
+
+template <class Body>
+void for_each(const Cpu& device, int64_t count, int64_t cost, const Body& body) {
+  for_ranges(device, count, cost, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) body(i);
+  });
+}
+
+struct ColumnRange {
+  int64_t first;
+  int64_t width;
+};
+
+/// Work items of one token each, or of part of one when tokens are few or very wide.
+struct ColumnSplit {
+  static constexpr int64_t kMostColumns = 4096;  // whose sums fit on the stack
+  static constexpr int64_t kColumnStep = 512;
+  static constexpr int64_t kWantedItems = 64;
+
+  int64_t num_tokens;
+  int64_t hidden;
+  int64_t width;
+  int64_t parts;
+
+  ColumnSplit(int64_t tokens, int64_t columns) : num_tokens(tokens), hidden(columns) {
+    const int64_t wanted = std::max(ceil_div(kWantedItems, std::max<int64_t>(tokens, 1)),
+                                    ceil_div(hidden, kMostColumns));
+    width = std::max(round_up(ceil_div(hidden, wanted), kColumnStep), kColumnStep);
+    parts = std::max<int64_t>(ceil_div(hidden, width), 1);
+    width = std::min(width, hidden);
+  }
+
+  [[nodiscard]] int64_t items() const { return num_tokens * parts; }
+  [[nodiscard]] int32_t token(int64_t item) const { return static_cast<int32_t>(item / parts); }
+  [[nodiscard]] ColumnRange columns(int64_t item) const {
+    const int64_t first = item % parts * width;
+    return {first, std::min(width, hidden - first)};
+  }
+};
 
 /// An even cut of [0, size) that depends on sizes alone, never on the number of threads.
 struct Chunks {

@@ -1,85 +1,83 @@
-// spread on the host. A token belongs to one thread, so its dots do not depend on the thread count.
-#include <array>
+// spread on the host. A dot belongs to one thread, so it does not depend on the thread count.
 #include <cstring>
-#include <numeric>
 
 #include "core/backend.h"
 #include "cpu/convert.h"
+#include "cpu/isa.h"
+#include "cpu/pages.h"
 #include "cpu/parallel.h"
 
 namespace tokenyard::detail {
 namespace cpu {
 namespace {
 
-/// Independent partial sums in a dot product, so that the compiler may vectorise it.
-constexpr int64_t kLanes = 16;
-/// Columns after which the partial sums move to a double, which bounds the error at any width.
-constexpr int64_t kColumnsPerFlush = 1024;
+class Spreader {
+ public:
+  explicit Spreader(const SpreadJob& job)
+      : job_(job), isa_(isa()), size_(size_of(job.x.dtype)), streaming_(outgrows_cache(job.out)) {}
 
-template <class T>
-double dot(const T* a, const T* b, int64_t hidden) {
-  double total = 0;
-  int64_t col = 0;
-  while (col + kLanes <= hidden) {
-    std::array<Sum<T>, kLanes> partial{};
-    for (const int64_t end = lesser(col + kColumnsPerFlush, hidden); col + kLanes <= end;
-         col += kLanes) {
-      for (int64_t i = 0; i < kLanes; ++i) partial[i] += widen(a[col + i]) * widen(b[col + i]);
-    }
-    total = std::accumulate(partial.begin(), partial.end(), total);
+  void move(int32_t token, int32_t choice, ColumnRange columns) const {
+    const int32_t source = columns.width > 0 ? job_.source(token) : -1;
+    const int32_t row = source < 0 ? -1 : job_.row(token, choice);
+    if (row >= 0 && job_.out.data != nullptr) write(source, row, token, choice, columns);
+    if (job_.dots.data == nullptr || columns.first > 0) return;
+    set_float(job_.dots, token, choice,
+              row < 0 ? 0
+                      : isa_.rows(job_.x.dtype)
+                            .dot(address_of(job_.x, source), address_of(job_.dot_with, row),
+                                 job_.x.cols));
   }
-  for (; col < hidden; ++col) total += widen(a[col]) * widen(b[col]);
-  return total;
-}
 
-template <class T>
-void write_row(const SpreadJob& job, const T* x, int32_t token, int32_t choice, T* out) {
-  const int64_t hidden = job.x.cols;
-  if constexpr (!std::is_same_v<T, std::byte>) {
-    if (job.weights.data != nullptr) {
-      const auto weight = float_at<Sum<T>>(job.weights, token, choice);
-      for (int64_t col = 0; col < hidden; ++col) out[col] = narrow<T>(weight * widen(x[col]));
+  void finish() const {
+    if (streaming_) isa_.kernels->fence();
+  }
+
+ private:
+  void write(int32_t source, int32_t row, int32_t token, int32_t choice,
+             ColumnRange columns) const {
+    const void* x = address_of(job_.x, source, columns.first);
+    void* out = address_of(job_.out, row, columns.first);
+    if (job_.weights.data == nullptr) {
+      if (streaming_) return isa_.kernels->stream_bytes(x, out, columns.width * size_);
+      std::memcpy(out, x, columns.width * size_);
       return;
     }
+    const auto weight = float_at<double>(job_.weights, token, choice);
+    const simd::RowKernels& kernels = isa_.rows(job_.x.dtype);
+    if (!streaming_) return kernels.scale(x, weight, out, columns.width);
+    const void* upcoming =
+        job_.dots.data != nullptr ? address_of(job_.dot_with, row, columns.first) : x;
+    kernels.stream_scaled(x, weight, out, columns.width, upcoming);
   }
-  std::memcpy(out, x, hidden * sizeof(T));
-}
 
-template <class T>
-void spread_token(const SpreadJob& job, int32_t token) {
-  const int32_t source = job.x.cols > 0 ? job.source(token) : -1;
-  for (int32_t choice = 0; choice < job.routes.k; ++choice) {
-    const int32_t row = source < 0 ? -1 : job.row(token, choice);
-    if (row >= 0 && job.out.data != nullptr) {
-      write_row(job, row_of<T>(job.x, source), token, choice, row_of<T>(job.out, row));
-    }
-    if constexpr (!std::is_same_v<T, std::byte>) {
-      if (job.dots.data == nullptr) continue;
-      const double value =
-          row < 0 ? 0 : dot(row_of<T>(job.x, source), row_of<T>(job.dot_with, row), job.x.cols);
-      set_float(job.dots, token, choice, value);
-    }
-  }
-}
-
-template <class T>
-void spread(const Cpu& device, const SpreadJob& job) {
-  const int64_t hidden = job.x.cols;
-  for_each(device, job.routes.num_tokens, job.routes.k * hidden,
-           [&](int64_t token) { spread_token<T>(job, static_cast<int32_t>(token)); });
-  for_each(device, hidden > 0 ? job.out.rows : 0, hidden, [&](int64_t row) {
-    if (job.is_padding(static_cast<int32_t>(row))) {
-      std::memset(row_of<T>(job.out, row), 0, hidden * sizeof(T));
-    }
-  });
-}
+  const SpreadJob& job_;
+  const Isa& isa_;
+  int64_t size_;
+  bool streaming_;
+};
 
 }  // namespace
 }  // namespace cpu
 
 void backend::spread(const Cpu& device, const SpreadJob& job) {
-  if (job.x.dtype == DType::kByte) return cpu::spread<std::byte>(device, job);
-  visit_float(job.x.dtype, [&]<class T>(T) { cpu::spread<T>(device, job); });
+  const cpu::Spreader spreader(job);
+  const int64_t hidden = job.x.cols;
+  const int64_t num_tokens = job.routes.num_tokens;
+  cpu::map_pages(device, job.out);
+  const cpu::ColumnSplit split(num_tokens, hidden);
+  const int64_t cost =
+      (job.routes.num_rows / std::max<int64_t>(num_tokens, 1)) * split.width + job.routes.k;
+  cpu::for_ranges(device, split.items(), cost, [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) {
+      for (int32_t choice = 0; choice < job.routes.k; ++choice)
+        spreader.move(split.token(item), choice, split.columns(item));
+    }
+    spreader.finish();
+  });
+  cpu::for_each(device, hidden > 0 ? job.out.rows : 0, hidden, [&](int64_t row) {
+    if (job.is_padding(static_cast<int32_t>(row)))
+      std::memset(address_of(job.out, row), 0, hidden * size_of(job.out.dtype));
+  });
 }
 
 }  // namespace tokenyard::detail

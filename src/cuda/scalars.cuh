@@ -54,9 +54,4 @@ __device__ __forceinline__ void set_float(const Matrix& matrix, int64_t row, int
   });
 }
 
-/// The address of a row, for prefetching.
-__device__ __forceinline__ const void* address_of(const ConstMatrix& matrix, int64_t row) {
-  return static_cast<const char*>(matrix.data) + row * matrix.stride * size_of(matrix.dtype);
-}
-
 }  // namespace tokenyard::detail::cuda

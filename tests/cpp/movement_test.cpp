@@ -147,6 +147,22 @@ TEST_P(MovementTest, LargeBatchesTakeTheirOwnPaths) {
   EXPECT_TRUE(out.holds(combined(rows, plan, nullptr, nullptr)));
 }
 
+TEST_P(MovementTest, WritesOutputsLargerThanTheCache) {
+  if (std::holds_alternative<Cuda>(device())) GTEST_SKIP() << "only the CPU has such a path";
+  constexpr int64_t kHidden = 4099;  // so that rows start at every offset in a cache line
+  const OwnedPlan plan(device(), Table::random_ids(DType::kInt32, 33, 2, 0, 2), 2,
+                       {.capacity = 2100});
+  const Table x = Table::random(DType::kBFloat16, 33, kHidden);
+  const Table weights = Table::random(DType::kFloat32, 33, 2);
+  const Table rows(DType::kBFloat16, plan.num_rows(), kHidden);
+  dispatch(device(), x, plan, rows);
+  EXPECT_TRUE(rows.holds(dispatched(x, plan, nullptr)));
+  dispatch(device(), x, plan, rows, weights);
+  EXPECT_TRUE(rows.holds(dispatched(x, plan, &weights)));
+  combine(device(), rows, plan, x);
+  EXPECT_TRUE(x.holds(combined(rows, plan, nullptr, nullptr)));
+}
+
 /// Every 16-bit pattern, so NaN, infinities and subnormals too, times weights that make ties,
 /// overflow and underflow.
 TEST_P(MovementTest, RoundsEveryHalfPrecisionValueToNearestEven) {

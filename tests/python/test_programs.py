@@ -1,4 +1,4 @@
-"""The benchmark command runs. Nothing here looks at speed."""
+"""What needs a process of its own. Nothing here looks at speed."""
 
 import json
 import subprocess
@@ -28,3 +28,12 @@ def test_benchmarks_agree_with_pytorch_and_write_json(tmp_path, where):
 def test_benchmarks_refuse_a_bad_shape():
     done = run("-m", "benchmarks", "--shape", "8,64,2,4")
     assert done.returncode == 2 and "k <= E" in done.stderr
+
+
+def test_the_instruction_set_can_be_chosen(monkeypatch):
+    program = "import tokenyard; print(tokenyard.build_info()['cpu_isa'])"
+    monkeypatch.setenv("TOKENYARD_CPU_ISA", "baseline")
+    assert run("-c", program).stdout == "baseline\n"
+    monkeypatch.setenv("TOKENYARD_CPU_ISA", "mmx")
+    error = "\nValueError: tokenyard: TOKENYARD_CPU_ISA is 'mmx', which is unknown"
+    assert error in run("-c", program).stderr

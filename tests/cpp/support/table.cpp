@@ -36,6 +36,7 @@ struct Format {
 
   [[nodiscard]] double decode(uint16_t bits) const {
     const int code = bits & 0x7fff;
+    if (bits == 0) return 0;
     if (code > infinity()) return std::nan("");
     const int field = std::max(code >> fraction_bits, 1);
     const double size =
@@ -62,6 +63,7 @@ std::mt19937_64& generator() {
 
 double round_to(DType dtype, double value) {
   if (dtype == DType::kFloat32) return static_cast<float>(value);
+  if (value == 0) return value;
   if (dtype != DType::kFloat16 && dtype != DType::kBFloat16) return value;
   return Format(dtype).decode(Format(dtype).encode(value));
 }

@@ -1,0 +1,56 @@
+// The innermost CPU loops, as a table of functions for each instruction set.
+//
+// The .cpp files here are compiled once per set. They must define nothing outside that set's
+// namespace, not even an inline function from a shared header: the linker keeps one copy of those,
+// and could hand an AVX-512 one to a CPU without it. So they use plain pointers and builtins.
+#pragma once
+
+#include <cstdint>
+
+namespace tokenyard::detail::simd {
+
+/// A sum over some columns of up to kMaxTerms rows. "Wide" is float, or double for double rows.
+struct SumArgs {
+  static constexpr int kMaxTerms = 16;
+
+  int64_t width;
+  int count;
+  const void* rows[kMaxTerms];
+  double weights[kMaxTerms];
+  /// Sums between calls, in an order of the kernel's own, with room for `width` rounded up to 32.
+  void* carry;
+  bool streams;        // write past the cache, which needs a fence() afterwards
+  bool resumes;        // start from `carry` and not from zero
+  const void* addend;  // optional wide values that are added last
+  void* out;           // null to leave the sums in `carry`
+};
+
+/// For rows of one float type.
+struct RowKernels {
+  void (*sum)(const SumArgs& args);
+  /// out = weight * x.
+  void (*scale)(const void* x, double weight, void* out, int64_t width);
+  /// The same past the cache, so it needs a fence() before another thread reads `out`. Meanwhile it
+  /// fetches as many columns of `upcoming`, which keeps reads and writes in flight together.
+  void (*stream_scaled)(const void* x, double weight, void* out, int64_t width,
+                        const void* upcoming);
+  double (*dot)(const void* a, const void* b, int64_t width);
+};
+
+struct Kernels {
+  RowKernels rows[4];  // float16, bfloat16, float32, float64
+  void (*stream_bytes)(const void* in, void* out, int64_t bytes);
+  void (*fence)();
+};
+
+namespace baseline {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+}  // namespace tokenyard::detail::simd
