@@ -23,6 +23,9 @@ struct PlanOptions {
   Priority priority = Priority::kToken;
   /// Each expert's segment is padded at its end to a multiple of this.
   int64_t align = 1;
+  /// [T, k] floats. Under a capacity, each expert keeps its slots with the highest of these (ties
+  /// to the earlier slot, NaN last), and seats them in token order. `priority` must stay kToken.
+  std::optional<ConstMatrix> priorities = std::nullopt;
 };
 
 /// Views of the caller's memory. Slot `token * k + choice` is one choice of one token.
@@ -49,5 +52,18 @@ size_t plan_scratch_bytes(const Device& device, int64_t num_tokens, int64_t k, i
 /// [0, num_experts) is skipped. The result is the same on every device and every run.
 void plan(const Device& device, ConstMatrix expert_ids, int64_t num_experts, const Plan& out,
           Scratch scratch, const PlanOptions& options = {});
+
+/// R for `plan_from_mask`, which needs exactly one of `num_rows` and a capacity.
+int64_t plan_from_mask_num_rows(int64_t num_tokens, int64_t num_experts,
+                                std::optional<int64_t> num_rows, const PlanOptions& options = {});
+
+/// The scratch that `plan_from_mask` needs for these shapes on this device.
+size_t plan_from_mask_scratch_bytes(const Device& device, int64_t num_tokens, int64_t num_experts,
+                                    const PlanOptions& options = {});
+
+/// A plan with k = E, in which token t goes to expert e where `mask` [T, E], of any dtype, is
+/// nonzero. Without a capacity, R is the size of `out.sources`, and slots beyond it are dropped.
+void plan_from_mask(const Device& device, ConstMatrix mask, const Plan& out, Scratch scratch,
+                    const PlanOptions& options = {});
 
 }  // namespace tokenyard

@@ -6,3 +6,4 @@
 #include "tokenyard/matrix.h"
 #include "tokenyard/movement.h"
 #include "tokenyard/plan.h"
+#include "tokenyard/route.h"

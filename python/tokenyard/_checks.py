@@ -1,6 +1,8 @@
-"""Checks of Python types and options. Shapes, dtypes and devices are checked in C++."""
+"""Checks of Python types and options. Operators check their tensors in C++."""
 
+import numbers
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,3 +42,29 @@ def one_of(op: str, name: str, value: object, choices: tuple[Any, ...]) -> int:
         names = ", ".join(repr(choice) for choice in choices)
         raise ValueError(f"{op}: {name} is {value!r}, but must be one of {names}")
     return choices.index(value)
+
+
+def number(op: str, name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
+        raise wrong_type(op, name, value, "a number")
+    return float(value)
+
+
+def describe(value: torch.Tensor) -> str:
+    return f"{value.dtype} {list(value.shape)}"
+
+
+def like(
+    op: str, name: str, value: Any, shape: Sequence[int], other_name: str, other: torch.Tensor
+) -> None:
+    """Checks that a tensor has `shape`, which follows from `other`, and is on its device."""
+    tensor(op, name, value)
+    if value.shape != tuple(shape):
+        raise ValueError(
+            f"{op}: {name} has shape {list(value.shape)}, but must be {list(shape)} "
+            f"to match {other_name} {list(other.shape)}"
+        )
+    if value.device != other.device:
+        raise ValueError(
+            f"{op}: {name} is on {value.device}, but {other_name} is on {other.device}"
+        )

@@ -62,6 +62,15 @@ def bind(
     return call
 
 
+def bind_final(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """`bind` for a backward operator that has no derivative. Asking for one raises."""
+
+    def refuse(ctx: Any, *grads: Any) -> Gradients:
+        raise NotImplementedError(f"tokenyard's {name} has no derivative")
+
+    return bind(name, fake, lambda ctx, inputs, output: None, refuse)
+
+
 def _function(name: str, **methods: Callable[..., Any]) -> Any:
     """An autograd Function whose nodes read like `CombineBackward`."""
     members = {key: staticmethod(method) for key, method in methods.items()}

@@ -9,6 +9,8 @@ from tokenyard import _checks
 from tokenyard._operator import bind
 
 MAX_EXPERTS = 65536
+Priority = Literal["token", "choice"] | Tensor
+_MASK_DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16, torch.float32)
 
 
 class Plan(NamedTuple):
@@ -41,15 +43,46 @@ def count_rows(num_slots: int, num_experts: int, capacity: int | None, align: in
     return (num_slots + (num_experts + 1) * (align - 1)) // align * align
 
 
-def _fake(
-    ids: Tensor, num_experts: int, capacity: int, by_choice: bool, align: int, check: bool
+def _fake_plan(slots: Tensor, num_experts: int, num_rows: int) -> tuple[Tensor, ...]:
+    shapes = slots.shape, (num_rows,), (num_experts,), (num_experts + 1,), (num_experts,)
+    return tuple(slots.new_empty(shape, dtype=torch.int32) for shape in shapes)
+
+
+def _fake_from_ids(
+    ids: Tensor,
+    num_experts: int,
+    capacity: int,
+    by_choice: bool,
+    priority: Tensor | None,
+    align: int,
+    check: bool,
 ) -> tuple[Tensor, ...]:
     num_rows = count_rows(ids.numel(), num_experts, None if capacity == -1 else capacity, align)
-    shapes = ids.shape, (num_rows,), (num_experts,), (num_experts + 1,), (num_experts,)
-    return tuple(ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
+    return _fake_plan(ids, num_experts, num_rows)
 
 
-_plan = bind("plan", _fake)
+def _fake_from_mask(
+    mask: Tensor, num_rows: int, capacity: int, priority: Tensor | None, align: int
+) -> tuple[Tensor, ...]:
+    experts = mask.shape[-1]
+    return _fake_plan(
+        mask, experts, num_rows if capacity == -1 else count_rows(0, experts, capacity, align)
+    )
+
+
+_plan = bind("plan", _fake_from_ids)
+_plan_from_mask = bind("plan_from_mask", _fake_from_mask)
+
+
+def _seating(op: str, priority: Priority) -> tuple[bool, Tensor | None]:
+    """Whether slots are seated by choice, and any priorities."""
+    if isinstance(priority, Tensor):
+        return False, priority.detach()
+    return _checks.one_of(op, "priority", priority, ("token", "choice")) == 1, None
+
+
+def _or_absent(op: str, name: str, value: int | None) -> int:
+    return -1 if value is None else _checks.integer(op, name, value)
 
 
 def plan(
@@ -57,7 +90,7 @@ def plan(
     num_experts: int,
     *,
     capacity: int | None = None,
-    priority: Literal["token", "choice"] = "token",
+    priority: Priority = "token",
     align: int = 1,
     check: bool = False,
 ) -> Plan:
@@ -69,7 +102,9 @@ def plan(
         capacity: the most rows that an expert keeps. Every segment then has the same length, so
             the rows view as `[E, -1, H]`. None drops nothing.
         priority: the order in which an expert seats its slots: "token" is by token and then
-            choice, and "choice" is by choice and then token.
+            choice, and "choice" is by choice and then token. With floats shaped like
+            `expert_ids`, it keeps its highest ones (ties to the earlier slot, NaN last) and seats
+            those in token order.
         align: each expert's segment is padded to a multiple of this.
         check: wait for the device, and raise IndexError for an id that is neither an expert nor
             one of the skip markers -1 and E.
@@ -82,9 +117,42 @@ def plan(
         *_plan(
             expert_ids,
             _checks.integer("plan", "num_experts", num_experts, 1, MAX_EXPERTS),
-            -1 if capacity is None else _checks.integer("plan", "capacity", capacity),
-            _checks.one_of("plan", "priority", priority, ("token", "choice")) == 1,
+            _or_absent("plan", "capacity", capacity),
+            *_seating("plan", priority),
             _checks.integer("plan", "align", align, 1),
             bool(check),
+        )
+    )
+
+
+def plan_from_mask(
+    mask: Tensor,
+    num_rows: int | None = None,
+    *,
+    capacity: int | None = None,
+    priority: Priority = "token",
+    align: int = 1,
+) -> Plan:
+    """A plan with k = E from a routing map, without waiting for the device.
+
+    Its `rows`, and the weights that go with it, are shaped like `mask`.
+
+    Args:
+        mask: `[..., E]` of any dtype. A token goes to each expert where it is nonzero.
+        num_rows: R. Slots that would lie beyond it are dropped. Give this or `capacity`.
+        capacity, priority, align: as in `plan`. Here "choice" is the same order as "token".
+
+    >>> plan_from_mask(torch.tensor([[1, 0, 1], [1, 1, 0]]), 4).rows.tolist()
+    [[0, -1, 3], [1, 2, -1]]
+    """
+    op = "plan_from_mask"
+    _checks.tensor(op, "mask", mask)
+    return Plan(
+        *_plan_from_mask(
+            mask.detach() if mask.dtype in _MASK_DTYPES else mask.bool(),
+            _or_absent(op, "num_rows", num_rows),
+            _or_absent(op, "capacity", capacity),
+            _seating(op, priority)[1],
+            _checks.integer(op, "align", align, 1),
         )
     )

@@ -3,14 +3,13 @@
 They take the same arguments and are differentiable, but check nothing, are slow, and may sync.
 """
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
-from tokenyard._plan import Plan, count_rows
+from tokenyard._plan import Plan, Priority, count_rows
+from tokenyard._route import Score
 
-__all__ = ["combine", "dispatch", "plan", "scatter_combine"]
+__all__ = ["combine", "dispatch", "plan", "plan_from_mask", "route", "scatter_combine"]
 
 
 def _widen(tensor: Tensor) -> Tensor:
@@ -23,12 +22,56 @@ def _check_ids(ids: Tensor, highest: int) -> None:
         raise IndexError(f"id {int(bad[0])} is outside -1 to {highest}")
 
 
+def _best_first(values: Tensor) -> Tensor:
+    """Positions along the last dimension, with ties in order and NaN last."""
+    return (0 - values).argsort(stable=True)
+
+
+def route(
+    logits: Tensor,
+    k: int,
+    *,
+    score: Score = "softmax",
+    renormalize: bool = False,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    group_top: int = 2,
+    scale: float = 1.0,
+    expert_ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """See `tokenyard.route`. It computes float64 logits in float64."""
+    logits = _widen(logits)
+    if score == "softmax":
+        scores = logits.softmax(-1)
+    else:
+        scores = (
+            logits.sigmoid() if score == "sigmoid" else torch.nn.functional.softplus(logits).sqrt()
+        )
+    if expert_ids is None:
+        keys = logits if bias is None and groups == 1 else scores + (0 if bias is None else bias)
+        order = _best_first(keys.detach())
+        if groups > 1:
+            grouped = keys.detach().unflatten(-1, (groups, -1))
+            ranks = grouped.gather(-1, _best_first(grouped)[..., :group_top]).sum(-1)
+            lost = _best_first(ranks).argsort() >= top_groups
+            order = order.gather(
+                -1, lost.gather(-1, order // grouped.shape[-1]).int().argsort(stable=True)
+            )
+        expert_ids = order[..., :k]
+    valid = (expert_ids >= 0) & (expert_ids < logits.shape[-1])
+    weights = scores.gather(-1, expert_ids.long().where(valid, 0)).where(valid, 0)
+    if renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return weights * scale, expert_ids.where(expert_ids == expert_ids.int(), -1).int()
+
+
 def plan(
     expert_ids: Tensor,
     num_experts: int,
     *,
     capacity: int | None = None,
-    priority: Literal["token", "choice"] = "token",
+    priority: Priority = "token",
     align: int = 1,
     check: bool = False,
 ) -> Plan:
@@ -37,7 +80,9 @@ def plan(
         _check_ids(expert_ids, num_experts)
     ids = expert_ids.flatten().long()
     slots = ((ids >= 0) & (ids < num_experts)).nonzero().flatten()
-    if priority == "choice":
+    if isinstance(priority, Tensor):
+        slots = slots[_best_first(priority.detach().flatten()[slots])]
+    elif priority == "choice":
         slots = slots[(slots % expert_ids.shape[-1]).argsort(stable=True)]
     slots = slots[ids[slots].argsort(stable=True)]
 
@@ -48,11 +93,33 @@ def plan(
     ranks = torch.arange(len(slots), device=ids.device) - (demand.cumsum(0) - demand)[ids[slots]]
     kept = ranks < counts[ids[slots]]
     slots, seats = slots[kept], (offsets[ids[slots]] + ranks)[kept]
+    if isinstance(priority, Tensor):
+        slots = slots[(ids[slots] * len(ids) + slots).argsort()]
 
     rows = torch.full_like(ids, -1).index_put((slots,), seats).view(expert_ids.shape)
     num_rows = count_rows(len(ids), num_experts, capacity, align)
     sources = ids.new_full((num_rows,), -1).index_put((seats,), slots)
     return Plan(*(tensor.int() for tensor in (rows, sources, counts, offsets, demand)))
+
+
+def plan_from_mask(
+    mask: Tensor,
+    num_rows: int | None = None,
+    *,
+    capacity: int | None = None,
+    priority: Priority = "token",
+    align: int = 1,
+) -> Plan:
+    """See `tokenyard.plan_from_mask`."""
+    num_experts = mask.shape[-1]
+    ids = torch.arange(num_experts, device=mask.device).where(mask.bool(), -1)
+    full = plan(ids, num_experts, capacity=capacity, priority=priority, align=align)
+    if num_rows is None:
+        return full
+    sources = torch.nn.functional.pad(full.sources, (0, num_rows), value=-1)[:num_rows]
+    offsets = full.offsets.clamp(max=num_rows)
+    counts = full.counts.minimum(num_rows - offsets[:-1])
+    return Plan(full.rows.where(full.rows < num_rows, -1), sources, counts, offsets, full.demand)
 
 
 def _live_slots(plan: Plan) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,5 +1,5 @@
 // What a back end provides: one overload of each function, chosen by its first argument.
-// The core has checked every job. It sends no spread, reduce, scatter or cumsum without output.
+// The core has checked every job. Only plans and the adapters' index work may be empty.
 #pragma once
 
 #include <cstddef>
@@ -7,6 +7,7 @@
 
 #include "core/arena.h"
 #include "core/jobs.h"
+#include "core/routing.h"
 #include "tokenyard/device.h"
 
 namespace tokenyard::detail::backend {
@@ -15,6 +16,20 @@ size_t plan_bytes(const Cpu&, int32_t num_slots, int32_t num_experts);
 size_t plan_bytes(const Cuda&, int32_t num_slots, int32_t num_experts);
 void plan(const Cpu&, const PlanJob& job, Arena arena);
 void plan(const Cuda&, const PlanJob& job, Arena arena);
+
+size_t mask_plan_bytes(const Cpu&, int32_t num_tokens, int32_t num_experts);
+size_t mask_plan_bytes(const Cuda&, int32_t num_tokens, int32_t num_experts);
+/// `job.experts.ids` is the mask, which has tokens.
+void mask_plan(const Cpu&, const PlanJob& job, Arena arena);
+void mask_plan(const Cuda&, const PlanJob& job, Arena arena);
+
+void keep_best(const Cpu&, const KeepJob& job);
+void keep_best(const Cuda&, const KeepJob& job);
+
+void route(const Cpu&, const RouteJob& job);
+void route(const Cuda&, const RouteJob& job);
+void route_backward(const Cpu&, const RouteBackwardJob& job);
+void route_backward(const Cuda&, const RouteBackwardJob& job);
 
 void spread(const Cpu&, const SpreadJob& job);
 void spread(const Cuda&, const SpreadJob& job);

@@ -35,6 +35,11 @@ TOKENYARD_INLINE constexpr T lesser(T a, T b) {
   return b < a ? b : a;
 }
 
+template <class T>
+TOKENYARD_INLINE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
 TOKENYARD_INLINE constexpr int64_t size_of(DType dtype) {
   if (dtype == DType::kByte) return 1;
   if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/common.h"
+#include "core/order.h"
 
 namespace tokenyard::detail {
 
@@ -64,19 +65,66 @@ struct PlanJob {
   }
 
   TOKENYARD_INLINE void record_expert(int32_t expert, int32_t offset, int32_t asked) const {
-    counts[expert] = kept(asked);
+    const int32_t start = lesser(offset, num_rows);  // only a mask can ask for more rows
+    counts[expert] = lesser(kept(asked), num_rows - start);
     demand[expert] = asked;
-    offsets[expert] = offset;
-    if (expert + 1 == experts.limit) offsets[expert + 1] = offset + segment_size(asked);
+    offsets[expert] = start;
+    if (expert + 1 == experts.limit)
+      offsets[expert + 1] = start + lesser(segment_size(asked), num_rows - start);
   }
 
   /// Gives `slot` the place `rank` in the segment at `offset`, if the capacity allows.
   TOKENYARD_INLINE void seat(int32_t slot, int32_t offset, int32_t rank) const {
-    const bool fits = capacity < 0 || rank < capacity;
+    const bool fits = (capacity < 0 || rank < capacity) && rank < num_rows - offset;
     rows[slot] = fits ? offset + rank : -1;
     if (fits) sources[offset + rank] = slot;
   }
 };
+
+/// Applies `plan`'s capacity by priority. Expert e's slots, ascending, are queue[starts[e]] up to
+/// queue[starts[e + 1]], and the skipped ones already have their rows.
+struct KeepJob {
+  PlanJob plan;
+  ConstMatrix priorities;
+  const int32_t* queue;
+  const int32_t* starts;
+
+  /// Keys are searched a byte at a time, from the top down to this bit.
+  [[nodiscard]] TOKENYARD_INLINE int lowest_bit() const {
+    return priorities.dtype == DType::kFloat64 ? 0 : 32;
+  }
+
+  [[nodiscard]] TOKENYARD_INLINE uint64_t key(double priority) const {
+    return lowest_bit() == 0 ? key_of(priority)
+                             : uint64_t{key_of(static_cast<float>(priority))} << 32;
+  }
+};
+
+/// Calls visit(is_set), where is_set(token, expert) tells whether a mask's element is nonzero.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Visit>
+TOKENYARD_INLINE void visit_mask(const ConstMatrix& mask, Visit&& visit) {
+  const bool is_float = mask.dtype >= DType::kFloat16;  // whose sign does not count
+  const auto as = [&](auto word) {
+    using Word = decltype(word);
+    const auto counted = static_cast<Word>(static_cast<Word>(~word) >> (is_float ? 1 : 0));
+    visit([&mask, counted](int64_t token, int64_t expert) {
+      return (row_of<Word>(mask, token)[expert] & counted) != 0;
+    });
+  };
+  switch (size_of(mask.dtype)) {
+    case 1:
+      return as(uint8_t{});
+    case 2:
+      return as(uint16_t{});
+    case 4:
+      return as(uint32_t{});
+    default:
+      return as(uint64_t{});
+  }
+}
 
 /// The two directions of a plan.
 struct Routes {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <utility>
 
 #include "core/arena.h"
 #include "core/jobs.h"
@@ -25,11 +24,7 @@ class CountingSort {
     std::fill_n(counters_, chunks_.count * num_keys_, 0);
     rank(device, sequence, [](int32_t, int32_t, int32_t) {});
     for (int32_t key = 0; key < sequence.limit; ++key) {
-      int32_t total = 0;
-      for (int64_t chunk = 0; chunk < chunks_.count; ++chunk) {
-        total += std::exchange(counters_[chunk * num_keys_ + key], total);
-      }
-      on_key(key, total);
+      on_key(key, chunks_.accumulate(counters_ + key, num_keys_, 0));
     }
   }
 

@@ -1,6 +1,5 @@
 // Column sums on the host: threads total their chunks of rows, then run them from the totals above.
 #include <algorithm>
-#include <utility>
 
 #include "core/backend.h"
 #include "cpu/parallel.h"
@@ -40,10 +39,7 @@ void backend::cumsum(const Cpu& device, const CumsumJob& job, Arena arena) {
   std::fill_n(layout.totals, layout.chunks.count * cols, 0);
   add_rows(false);
   for (int64_t col = 0; col < cols; ++col) {
-    auto above = static_cast<uint32_t>(job.start);
-    for (int64_t chunk = 0; chunk < layout.chunks.count; ++chunk) {
-      above += std::exchange(layout.totals[chunk * cols + col], above);
-    }
+    layout.chunks.accumulate(layout.totals + col, cols, static_cast<uint32_t>(job.start));
   }
   add_rows(true);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <utility>
 
 #include "core/common.h"
 #include "tokenyard/device.h"
@@ -75,6 +76,15 @@ struct Chunks {
 
   [[nodiscard]] int64_t begin(int64_t chunk) const { return size * chunk / count; }
   [[nodiscard]] int64_t end(int64_t chunk) const { return begin(chunk + 1); }
+
+  /// Turns each chunk's value, `stride` apart, into `start` plus those before it. Returns the
+  /// total.
+  template <class T>
+  T accumulate(T* values, int64_t stride, T start) const {
+    for (int64_t chunk = 0; chunk < count; ++chunk)
+      start += std::exchange(values[chunk * stride], start);
+    return start;
+  }
 };
 
 }  // namespace tokenyard::detail::cpu

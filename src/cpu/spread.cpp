@@ -16,16 +16,20 @@ class Spreader {
   explicit Spreader(const SpreadJob& job)
       : job_(job), isa_(isa()), size_(size_of(job.x.dtype)), streaming_(outgrows_cache(job.out)) {}
 
-  void move(int32_t token, int32_t choice, ColumnRange columns) const {
+  void move(int32_t token, ColumnRange columns) const {
+    const bool takes_dots = job_.dots.data != nullptr && columns.first == 0;
+    if (takes_dots)
+      std::memset(address_of(job_.dots, token), 0, job_.dots.cols * size_of(job_.dots.dtype));
     const int32_t source = columns.width > 0 ? job_.source(token) : -1;
-    const int32_t row = source < 0 ? -1 : job_.row(token, choice);
-    if (row >= 0 && job_.out.data != nullptr) write(source, row, token, choice, columns);
-    if (job_.dots.data == nullptr || columns.first > 0) return;
-    set_float(job_.dots, token, choice,
-              row < 0 ? 0
-                      : isa_.rows(job_.x.dtype)
-                            .dot(address_of(job_.x, source), address_of(job_.dot_with, row),
-                                 job_.x.cols));
+    for (int32_t choice = 0; source >= 0 && choice < job_.routes.k; ++choice) {
+      const int32_t row = job_.row(token, choice);
+      if (row < 0) continue;
+      if (job_.out.data != nullptr) write(source, row, token, choice, columns);
+      if (!takes_dots) continue;
+      set_float(job_.dots, token, choice,
+                isa_.rows(job_.x.dtype)
+                    .dot(address_of(job_.x, source), address_of(job_.dot_with, row), job_.x.cols));
+    }
   }
 
   void finish() const {
@@ -68,10 +72,8 @@ void backend::spread(const Cpu& device, const SpreadJob& job) {
   const int64_t cost =
       (job.routes.num_rows / std::max<int64_t>(num_tokens, 1)) * split.width + job.routes.k;
   cpu::for_ranges(device, split.items(), cost, [&](int64_t begin, int64_t end) {
-    for (int64_t item = begin; item < end; ++item) {
-      for (int32_t choice = 0; choice < job.routes.k; ++choice)
-        spreader.move(split.token(item), choice, split.columns(item));
-    }
+    for (int64_t item = begin; item < end; ++item)
+      spreader.move(split.token(item), split.columns(item));
     spreader.finish();
   });
   cpu::for_each(device, hidden > 0 ? job.out.rows : 0, hidden, [&](int64_t row) {

@@ -16,6 +16,11 @@ namespace {
 
 size_t backend::plan_bytes(const Cuda&, int32_t, int32_t) { refuse(); }
 void backend::plan(const Cuda&, const PlanJob&, Arena) { refuse(); }
+size_t backend::mask_plan_bytes(const Cuda&, int32_t, int32_t) { refuse(); }
+void backend::mask_plan(const Cuda&, const PlanJob&, Arena) { refuse(); }
+void backend::keep_best(const Cuda&, const KeepJob&) { refuse(); }
+void backend::route(const Cuda&, const RouteJob&) { refuse(); }
+void backend::route_backward(const Cuda&, const RouteBackwardJob&) { refuse(); }
 void backend::spread(const Cuda&, const SpreadJob&) { refuse(); }
 void backend::reduce(const Cuda&, const ReduceJob&, const Routes&) { refuse(); }
 size_t backend::scatter_bytes(const Cuda&, int32_t, int32_t) { refuse(); }

@@ -46,6 +46,20 @@ __device__ __forceinline__ T shuffle_up(T value, int distance) {
   return __shfl_up_sync(~0U, value, distance);
 }
 
+__device__ __forceinline__ uint32_t warp_max(uint32_t value) {
+  return __reduce_max_sync(~0U, value);
+}
+__device__ __forceinline__ uint32_t warp_min(uint32_t value) {
+  return __reduce_min_sync(~0U, value);
+}
+
+/// The block's dynamic shared memory.
+template <class T>
+__device__ __forceinline__ T* shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return reinterpret_cast<T*>(dynamic_shared);
+}
+
 /// sum + a * b with the product rounded, not fused, which gives the same bits as the CPU.
 __device__ __forceinline__ float add_product(float sum, float a, float b) {
   return __fadd_rn(sum, __fmul_rn(a, b));

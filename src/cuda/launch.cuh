@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/block.h"
 #include "cuda/tuning.h"
 #include "tokenyard/device.h"
 
@@ -29,7 +30,7 @@ inline void check_cuda(cudaError_t status) {
 /// it waits in await_inputs(). The device's own version would not tell: a new GPU may be running
 /// PTX that was built for an old one.
 template <auto Kernel>
-bool prepare() {
+bool prepare(bool has_dynamic_shared) {
   static std::array<std::atomic<int>, 64> ptx_versions{};
   int device = 0;
   check_cuda(cudaGetDevice(&device));
@@ -38,7 +39,10 @@ bool prepare() {
   if (version == 0) {
     cudaFuncAttributes attributes{};
     check_cuda(cudaFuncGetAttributes(&attributes, Kernel));
-    if (attributes.sharedSizeBytes >= kCarveoutFromBytes) {
+    if (has_dynamic_shared)
+      check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      kMostSharedBytes));
+    if (has_dynamic_shared || attributes.sharedSizeBytes >= kCarveoutFromBytes) {
       check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                       kCarveoutPercent));
     }
@@ -50,7 +54,7 @@ bool prepare() {
 /// Uses programmatic dependent launch where it exists: the kernel's blocks are placed while its
 /// predecessor drains, which hides about half of a small kernel's cost.
 template <auto Kernel, class... Args>
-void launch(const Cuda& device, int64_t blocks, int threads, const Args&... args) {
+void launch(const Cuda& device, int64_t blocks, Block block, const Args&... args) {
   if (blocks == 0) return;
   if (blocks > std::numeric_limits<int32_t>::max()) check_cuda(cudaErrorInvalidConfiguration);
   cudaLaunchAttribute early{};
@@ -58,10 +62,11 @@ void launch(const Cuda& device, int64_t blocks, int threads, const Args&... args
   early.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
-  config.blockDim = dim3(static_cast<unsigned>(threads));
+  config.blockDim = dim3(static_cast<unsigned>(block.threads));
+  config.dynamicSmemBytes = block.shared_bytes;
   config.stream = static_cast<cudaStream_t>(device.stream);
   config.attrs = &early;
-  config.numAttrs = prepare<Kernel>() ? 1 : 0;
+  config.numAttrs = prepare<Kernel>(block.shared_bytes > 0) ? 1 : 0;
   check_cuda(cudaLaunchKernelEx(&config, Kernel, args...));
 }
 

@@ -58,11 +58,8 @@ __global__ void __launch_bounds__(kTileThreads)
 
 /// Records the experts of a sorted sequence, in one block. Without `starts` there are no slots.
 __global__ void __launch_bounds__(kTileThreads) record_kernel(PlanJob job, const int32_t* starts) {
-  const auto asked = [&](int e) { return starts != nullptr ? starts[e + 1] - starts[e] : 0; };
   await_inputs();
-  lay_out_bins(
-      job.experts.limit, [&](int expert) { return job.segment_size(asked(expert)); },
-      [&](int expert, int32_t offset) { job.record_expert(expert, offset, asked(expert)); });
+  record_experts(job, [&](int e) { return starts != nullptr ? starts[e + 1] - starts[e] : 0; });
 }
 
 /// A thread seats one slot of a sorted sequence.

@@ -1,5 +1,6 @@
 // reduce over a plan: a token's rows are its k slots, in choice order.
 #include "core/backend.h"
+#include "cuda/index_set.cuh"
 #include "cuda/reduce.cuh"
 
 namespace tokenyard::detail {
@@ -36,13 +37,57 @@ struct SlotLists {
   }
 };
 
+struct ChoiceTerms {
+  SetWalker choices;
+  const int32_t* rows;
+  int64_t weights;
+
+  [[nodiscard]] __device__ bool done() const { return choices.done(); }
+
+  __device__ Term next() {
+    const int32_t choice = choices.next();
+    return {choice < 0 ? -1 : rows[choice], weights + choice};
+  }
+};
+
+/// For a sparse plan. `chunks` blocks share a token, and each finds its choices first.
+template <class T, bool kAligned>
+__global__ void __launch_bounds__(kRowThreads, kAligned ? ReduceSparse::kBlocksPerSm : 1)
+    sparse_reduce_kernel(ReduceJob job, Routes routes, uint32_t chunks) {
+  __shared__ IndexSet set;
+  const auto token = static_cast<int32_t>(blockIdx.x / chunks);
+  prepare_choices(routes, token, set);
+  await_inputs();
+  find_choices(routes, token, set, [](int) {});
+  const ChoiceTerms terms{SetWalker(set), routes.rows + int64_t{token} * routes.k,
+                          token * job.weights.stride};
+  Columns<T, kAligned> columns(blockIdx.x % chunks * ReduceSparse::kVectors,
+                               static_cast<int>(threadIdx.x), kRowThreads, job.out.cols);
+#pragma unroll 1
+  for (; columns.any(); columns = columns.later(static_cast<int>(chunks) * ReduceSparse::kVectors))
+    sum_rows<ReduceSparse>(job, columns, token, terms);
+}
+
+void launch_sparse_reduce(const Cuda& device, const ReduceJob& job, const Routes& routes) {
+  const int64_t chunks = lesser(ceil_div(vectors_per_row(job.out), kRowThreads),
+                                ceil_div(8 * kBlocksToFillGpu, job.out.rows));
+  visit_float(job.out.dtype, [&](auto type) {
+    visit_alignment({job.rows, job.out}, [&](auto aligned) {
+      launch<sparse_reduce_kernel<decltype(type), decltype(aligned)::value>>(
+          device, job.out.rows * chunks, kRowThreads, job, routes, static_cast<uint32_t>(chunks));
+    });
+  });
+}
+
 }  // namespace
 }  // namespace cuda
 
 void backend::reduce(const Cuda& device, const ReduceJob& job, const Routes& routes) {
   using namespace cuda;
   const SlotLists lists{routes};
-  if (Tiling::of(vectors_per_row(job.out)).blocks(job.out.rows) <= kReduceSmallGrid) {
+  if (is_sparse(routes)) {
+    launch_sparse_reduce(device, job, routes);
+  } else if (Tiling::of(vectors_per_row(job.out)).blocks(job.out.rows) <= kReduceSmallGrid) {
     launch_reduce<ReduceSmall>(device, job, lists);
   } else if (routes.k <= ReduceFew::kRows) {
     launch_reduce<ReduceFew>(device, job, lists);

@@ -1,6 +1,7 @@
 // spread: writes each token to its rows, and optionally takes its dot product with each.
 #include "core/backend.h"
 #include "cuda/columns.cuh"
+#include "cuda/index_set.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/scalars.cuh"
 
@@ -47,17 +48,16 @@ struct SpreadItem {
   Sum<T> weights[kSpreadChoices] = {};
   Sum<T> dots[kSpreadChoices] = {};
 
-  /// `source` is -1 if the token has nothing to write.
-  __device__ SpreadItem(const SpreadJob& job, int32_t source, int32_t token, int32_t choice)
+  /// `source` is -1 if the token has nothing to write, and choice(b) is -1 where there is none.
+  template <class Choice>
+  __device__ SpreadItem(const SpreadJob& job, int32_t source, int32_t token, Choice choice)
       : x(source < 0 ? nullptr : row_of<T>(job.x, source)) {
+    const auto exists = [&](int b) { return source >= 0 && choice(b) >= 0; };
 #pragma unroll
-    for (int b = 0; b < kSpreadChoices; ++b) {
-      rows[b] = source >= 0 && b < job.routes.k - choice ? job.row(token, choice + b) : -1;
-    }
+    for (int b = 0; b < kSpreadChoices; ++b) rows[b] = exists(b) ? job.row(token, choice(b)) : -1;
     if (job.weights.data == nullptr) return;
-    load_floats(
-        job.weights, weights, [&](int b) { return source >= 0 && b < job.routes.k - choice; },
-        [&](int b) { return token * job.weights.stride + choice + b; });
+    load_floats(job.weights, weights, exists,
+                [&](int b) { return token * job.weights.stride + choice(b); });
   }
 
   /// Loads everything for kSpreadVectors strips before it uses any of it.
@@ -159,7 +159,9 @@ __global__ void __launch_bounds__(kRowThreads, kAligned ? kSpreadBlocksPerSm : 1
   await_inputs();
 
   const int32_t source = active ? job.source(static_cast<int32_t>(token)) : -1;
-  SpreadItem<T, kAligned, kDots> item(job, source, static_cast<int32_t>(token), choice);
+  SpreadItem<T, kAligned, kDots> item(job, source, static_cast<int32_t>(token), [&](int b) {
+    return b < job.routes.k - choice ? choice + b : -1;
+  });
   for (int64_t strip = first_strip;
        source >= 0 && (strip << tiling.lane_bits) * kPerVector<T> < job.x.cols;
        strip += int64_t{tiling.chunks} * kSpreadVectors) {
@@ -172,6 +174,47 @@ __global__ void __launch_bounds__(kRowThreads, kAligned ? kSpreadBlocksPerSm : 1
 #pragma unroll
     for (int b = 0; b < kSpreadChoices; ++b) {
       if (b < job.routes.k - choice) set_float(job.dots, token, choice + b, item.dots[b]);
+    }
+  }
+}
+
+/// For a sparse plan. A block takes a token, finds its choices, and then moves them a pair at a
+/// time.
+template <class T, bool kAligned, bool kDots>
+__global__ void __launch_bounds__(kRowThreads, kAligned ? kSpreadBlocksPerSm - 1 : 1)
+    sparse_spread_kernel(SpreadJob job, uint32_t padding_blocks) {
+  __shared__ IndexSet set;
+  if (blockIdx.x < padding_blocks) {
+    await_inputs();
+    return zero_padding<T, kAligned>(job, padding_blocks);
+  }
+  const auto token = static_cast<int32_t>(blockIdx.x - padding_blocks);
+  const Tiling tiling{__ffs(kRowThreads) - 1, 1};
+  for (Columns<T, true> hinted(0, tiling.lane(), kRowThreads, job.x.cols); hinted.any();
+       hinted = hinted.later(1)) {
+    prefetch_to_l2(row_of<T>(job.x, token) + hinted.index(0));
+  }
+  prepare_choices(job.routes, token, set);
+  await_inputs();
+  find_choices(job.routes, token, set, [&](int choice) {
+    if (kDots) set_float(job.dots, token, choice, 0.F);
+  });
+  for (SetWalker walker(set); !walker.done();) {
+    int32_t choices[kSpreadChoices];
+#pragma unroll
+    for (int32_t& choice : choices) choice = walker.next();
+    SpreadItem<T, kAligned, kDots> item(job, token, token, [&](int b) { return choices[b]; });
+    for (int64_t strip = 0; strip * kRowThreads * kPerVector<T> < job.x.cols;
+         strip += kSpreadVectors)
+      item.move(job, strip, tiling.lane(), kRowThreads);
+    if constexpr (kDots) {
+      sum_over_lanes(item.dots, tiling);
+#pragma unroll
+      for (int b = 0; b < kSpreadChoices; ++b) {
+        if (tiling.lane() == 0 && choices[b] >= 0)
+          set_float(job.dots, token, choices[b], item.dots[b]);
+      }
+      __syncthreads();
     }
   }
 }
@@ -193,6 +236,10 @@ void launch_spread(const Cuda& device, const SpreadJob& job) {
       tiling, static_cast<uint32_t>(items_per_token), static_cast<uint32_t>(padding_blocks),
       static_cast<uint32_t>(kSpreadLeadBytes / kVectorBytes / std::max<int64_t>(vectors, 1))};
   visit_alignment({job.x, job.out, job.dot_with}, [&](auto aligned) {
+    if (is_sparse(job.routes)) {
+      return launch<sparse_spread_kernel<T, decltype(aligned)::value, kDots>>(
+          device, padding_blocks + job.routes.num_tokens, kRowThreads, job, grid.padding_blocks);
+    }
     launch<spread_kernel<T, decltype(aligned)::value, kDots>>(
         device, padding_blocks + tiling.blocks(items), kRowThreads, job, grid);
   });

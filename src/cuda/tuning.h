@@ -44,13 +44,17 @@ constexpr int kSpreadBlocksPerSm = 8;
 /// How far ahead spread fetches x into L2, so that its writes never wait for a DRAM read.
 constexpr int64_t kSpreadLeadBytes = 3 << 20;
 
+/// Plans with fewer choices than this are walked slot by slot, however many have no row.
+constexpr int kSparseFromChoices = 8;
+using ReduceSparse = ReduceShape<4, 1, 8>;
+
 // scatter_combine in one launch -------------------------------------------------------------------
 
 /// A warp per token. Every block reads all ids, so fewer, larger blocks read less.
 constexpr int kScanTokens = 16;
 /// A thread loads two rows at a time: the kernel is bound by instructions, not by memory.
 using ScanShape = ReduceShape<2, 1, 1>;
-/// One bit per row and token in shared memory: 16 KiB.
+/// The most rows, and the most choices of a sparse plan. A bit per row and token takes 16 KiB.
 constexpr int kSetSize = 8192;
 /// Ids read by all blocks together, above which sorting first is faster.
 constexpr int64_t kScanMaxReads = 8 << 20;
@@ -72,6 +76,14 @@ constexpr int kMaxCountsPerBlock = 10240;
 constexpr int kBlankPerBlock = 4096;
 /// ...and the most that one block marks alone rather than pay for a second launch.
 constexpr int kOneTileMaxRows = 32768;
+
+/// One block chooses each expert's highest priorities.
+constexpr int kKeepThreads = 512;
+
+// route -------------------------------------------------------------------------------------------
+
+/// A warp per token. Small blocks spread a decoding step's few tokens over many multiprocessors.
+constexpr int kRouteThreads = 128;
 
 // cumsum ------------------------------------------------------------------------------------------
 

@@ -13,30 +13,58 @@ namespace {
 
 using PlanTensors = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
 
+PlanOptions options_of(Call& call, const Tensor& slots, int64_t capacity, bool by_choice,
+                       const OptionalTensor& priority, int64_t align) {
+  return {.capacity = capacity == -1 ? std::nullopt : std::optional(capacity),
+          .priority = by_choice ? Priority::kChoice : Priority::kToken,
+          .align = align,
+          .priorities = slot_values(call, "priority", priority, slots)};
+}
+
+/// Allocates a plan, and has fill(plan) fill it.
+template <class Fill>
+PlanTensors make_plan(const Call& call, Shape slots, int64_t num_experts, int64_t num_rows,
+                      Fill fill) {
+  const int32_t int32 = aoti_torch_dtype_int32();
+  const Output rows = call.empty(slots, int32);
+  const Output sources = call.empty(std::array{num_rows}, int32);
+  const Output counts = call.empty(std::array{num_experts}, int32);
+  const Output offsets = call.empty(std::array{num_experts + 1}, int32);
+  const Output demand = call.empty(std::array{num_experts}, int32);
+  fill(Plan{rows.matrix.rows, rows.matrix.cols, rows.integers(), sources.integers(),
+            counts.integers(), offsets.integers(), demand.integers()});
+  return {rows.tensor, sources.tensor, counts.tensor, offsets.tensor, demand.tensor};
+}
+
 PlanTensors plan_op(const Tensor& expert_ids, int64_t num_experts, int64_t capacity, bool by_choice,
-                    int64_t align, bool check) {
+                    const OptionalTensor& priority, int64_t align, bool check) {
   Call call("plan", "expert_ids", expert_ids);
   const ConstMatrix ids = call.integers("expert_ids", expert_ids);
-  const PlanOptions options{.capacity = capacity == -1 ? std::nullopt : std::optional(capacity),
-                            .priority = by_choice ? Priority::kChoice : Priority::kToken,
-                            .align = align};
+  const PlanOptions options = options_of(call, expert_ids, capacity, by_choice, priority, align);
   const int64_t num_rows = plan_num_rows(ids.rows, ids.cols, num_experts, options);
   if (check) {
     expect_ids_up_to("plan", "expert_ids", expert_ids, num_experts,
                      "an expert, or the skip marker -1 or num_experts");
   }
-  const int32_t int32 = aoti_torch_dtype_int32();
-  const Output rows = call.empty(shape_of(expert_ids), int32);
-  const Output sources = call.empty(std::array{num_rows}, int32);
-  const Output counts = call.empty(std::array{num_experts}, int32);
-  const Output offsets = call.empty(std::array{num_experts + 1}, int32);
-  const Output demand = call.empty(std::array{num_experts}, int32);
-  plan(call.device(), ids, num_experts,
-       {ids.rows, ids.cols, rows.integers(), sources.integers(), counts.integers(),
-        offsets.integers(), demand.integers()},
-       call.scratch(plan_scratch_bytes(call.device(), ids.rows, ids.cols, num_experts, options)),
-       options);
-  return {rows.tensor, sources.tensor, counts.tensor, offsets.tensor, demand.tensor};
+  const Scratch scratch =
+      call.scratch(plan_scratch_bytes(call.device(), ids.rows, ids.cols, num_experts, options));
+  return make_plan(call, shape_of(expert_ids), num_experts, num_rows, [&](const Plan& out) {
+    plan(call.device(), ids, num_experts, out, scratch, options);
+  });
+}
+
+PlanTensors plan_from_mask_op(const Tensor& mask, int64_t num_rows, int64_t capacity,
+                              const OptionalTensor& priority, int64_t align) {
+  Call call("plan_from_mask", "mask", mask);
+  const ConstMatrix routed = call.matrix("mask", mask);
+  const PlanOptions options = options_of(call, mask, capacity, false, priority, align);
+  const int64_t total = plan_from_mask_num_rows(
+      routed.rows, routed.cols, num_rows == -1 ? std::nullopt : std::optional(num_rows), options);
+  const Scratch scratch =
+      call.scratch(plan_from_mask_scratch_bytes(call.device(), routed.rows, routed.cols, options));
+  return make_plan(call, shape_of(mask), routed.cols, total, [&](const Plan& out) {
+    plan_from_mask(call.device(), routed, out, scratch, options);
+  });
 }
 
 }  // namespace
@@ -83,10 +111,16 @@ void expect_ids_up_to(Name op, Name name, const Tensor& ids, int64_t highest, Na
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tokenyard, library) {
-  define(library, {{"plan",
-                    "(Tensor expert_ids, SymInt num_experts, SymInt capacity, bool by_choice, "
-                    "SymInt align, bool check) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-                    boxed<plan_op>}});
+  define(
+      library,
+      {{"plan",
+        "(Tensor expert_ids, SymInt num_experts, SymInt capacity, bool by_choice, "
+        "Tensor? priority, SymInt align, bool check) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+        boxed<plan_op>},
+       {"plan_from_mask",
+        "(Tensor mask, SymInt num_rows, SymInt capacity, Tensor? priority, SymInt align) -> "
+        "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+        boxed<plan_from_mask_op>}});
 }
 
 }  // namespace tokenyard::binding

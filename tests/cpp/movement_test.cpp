@@ -37,6 +37,13 @@ void for_each_case(const Device& device, Check check) {
                          {.capacity = c.tokens * c.k / 5 + 1, .align = 2});
     for (const DType dtype : kFloats) check(dtype, c, plan);
   }
+  for (const Case& c : {Case{5, 600, 24}, Case{3, 40, 2056}, Case{4, 16, 19, 1}}) {  // sparse ones
+    const Table picks = Table::random_ids(DType::kInt32, c.tokens, c.k, 0, 8);
+    const Table mask(DType::kByte, c.tokens, c.k,
+                     [&](int64_t t, int64_t e) { return t > 0 && picks.at(t, e) == 0; });
+    const OwnedPlan plan = OwnedPlan::from_mask(device, mask, c.tokens * c.k / 6);
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat64}) check(dtype, c, plan);
+  }
 }
 
 /// Random rows, with NaN in the padding.

@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "support/expected.h"
@@ -89,6 +91,79 @@ TEST_P(PlanTest, ComparesIdsAtFullWidth) {
   const std::array values = {1.0, 0x1p32 + 1, -0x1p32 + 1, 0x1p31};
   const Table ids(DType::kInt64, 1, 4, [&](int64_t, int64_t col) { return values.at(col); });
   EXPECT_THAT(OwnedPlan(device(), ids, 4).rows.to_vector(), testing::ElementsAre(0, -1, -1, -1));
+}
+
+void expect_same(const OwnedPlan& a, const OwnedPlan& b) {
+  for (const auto array :
+       {&OwnedPlan::rows, &OwnedPlan::sources, &OwnedPlan::counts, &OwnedPlan::offsets}) {
+    EXPECT_EQ((a.*array).to_vector(), (b.*array).to_vector());
+  }
+}
+
+TEST_P(PlanTest, KeepsTheHighestPrioritiesInTokenOrder) {
+  const Table ids = Table::random_ids(DType::kInt32, 900, 2, -1, 3);
+  const std::array<double, 8> common = {NAN, -INFINITY, -1, -0.0, 0, 1, 1 + 0x1p-40, INFINITY};
+  const Table picks = Table::random_ids(DType::kInt32, 900, 2, 0, 12);
+  const Table rare = Table::random(DType::kFloat64, 900, 2);
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat64}) {
+    const Table priorities(
+        dtype, 900, 2,
+        [&](int64_t t, int64_t j) {
+          return picks.at(t, j) < 8 ? common.at(static_cast<size_t>(picks.at(t, j)))
+                                    : rare.at(t, j);
+        },
+        1);
+    const auto comes_first = [&](int32_t a, int32_t b) {
+      const double first = priorities.at(a / 2, a % 2);
+      const double second = priorities.at(b / 2, b % 2);
+      return first > second || (std::isnan(second) && !std::isnan(first));
+    };
+    for (const int64_t capacity : {0, 1, 55, 230, 430, 2000}) {
+      Table kept(DType::kInt32, 900, 2, [](int64_t, int64_t) { return -1; });
+      for (std::vector<int32_t> queue : queues_of(ids, 4, Priority::kToken)) {
+        std::ranges::stable_sort(queue, comes_first);
+        queue.resize(std::min(capacity, std::ssize(queue)));
+        for (const int32_t slot : queue) kept.set(slot / 2, slot % 2, ids.at(slot / 2, slot % 2));
+      }
+      const OwnedPlan got(device(), ids, 4,
+                          {.capacity = capacity, .align = 4, .priorities = priorities});
+      expect_same(got, OwnedPlan(Cpu{}, kept, 4, {.capacity = capacity, .align = 4}));
+      EXPECT_EQ(got.demand.to_vector(), OwnedPlan(Cpu{}, ids, 4).demand.to_vector());
+    }
+  }
+}
+
+TEST_P(PlanTest, AMaskIsAPlanWithAChoiceForEachExpert) {
+  for (const auto [tokens, experts] :
+       std::vector<std::array<int64_t, 2>>{{0, 3}, {1, 1}, {70, 13}, {2100, 40}}) {
+    const Table picks = Table::random_ids(DType::kInt32, tokens, experts, 0, 5);
+    const Table ids(DType::kInt32, tokens, experts, [&](int64_t t, int64_t e) {
+      return picks.at(t, e) == 0 ? static_cast<double>(e) : -1;
+    });
+    const Table priorities = Table::random(DType::kFloat32, tokens, experts);
+    const std::vector<std::pair<DType, PlanOptions>> cases = {
+        {DType::kByte, {.align = 8}},
+        {DType::kFloat16, {.capacity = 9}},
+        {DType::kInt64, {.capacity = 5, .priorities = priorities}}};
+    for (const auto& [dtype, options] : cases) {
+      const Table mask(
+          dtype, tokens, experts,
+          [&](int64_t t, int64_t e) { return picks.at(t, e) == 0 ? 2 : -0.0; }, 1);
+      const OwnedPlan expected(Cpu{}, ids, experts, options);
+      const auto num_rows = options.capacity ? std::nullopt : std::optional(expected.num_rows());
+      expect_same(OwnedPlan::from_mask(device(), mask, num_rows, options), expected);
+    }
+  }
+}
+
+TEST_P(PlanTest, AMaskDropsWhatLiesBeyondItsRows) {
+  const OwnedPlan got =
+      OwnedPlan::from_mask(device(), Table::random_ids(DType::kByte, 3, 3, 1, 2), 6, {.align = 2});
+  EXPECT_THAT(got.rows.to_vector(), testing::ElementsAre(0, 4, -1, 1, 5, -1, 2, -1, -1));
+  EXPECT_THAT(got.sources.to_vector(), testing::ElementsAre(0, 3, 6, -1, 1, 4));
+  EXPECT_THAT(got.offsets.to_vector(), testing::ElementsAre(0, 4, 6, 6));
+  EXPECT_THAT(got.counts.to_vector(), testing::ElementsAre(3, 2, 0));
+  EXPECT_THAT(got.demand.to_vector(), testing::ElementsAre(3, 3, 3));
 }
 
 TEST_P(PlanTest, NamesMisuse) {

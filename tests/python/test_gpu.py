@@ -14,7 +14,20 @@ def everything(x, ids, w):
     p = ty.plan(ids, 64, align=8)
     rows = ty.dispatch(x, p, w)
     scattered = ty.scatter_combine(rows, p.sources // 4, None, len(x))
-    return *p, rows, ty.combine(rows, p, w, add=x), scattered, colossalai.cumsum_sub_one(ids)
+    dropped = ty.plan(ids, 64, capacity=len(x) // 16, priority=w)
+    masked = ty.plan_from_mask(x[:, :64] > 1, 16 * len(x))
+    sparse = ty.combine(ty.dispatch(x, masked), masked, x[:, :64])
+    return (
+        *p,
+        *dropped,
+        *masked,
+        sparse,
+        ty.route(x, 8)[1],
+        rows,
+        ty.combine(rows, p, w, add=x),
+        scattered,
+        colossalai.cumsum_sub_one(ids),
+    )
 
 
 def problem(tokens):

@@ -19,7 +19,10 @@ def samples():
     plan = ty.plan(ids, 4, capacity=3)[:2]
     idx = torch.randint(5, (12,))
     return {
-        "plan": (ids, 4, -1, False, 3, False),
+        "plan": (ids, 4, -1, False, None, 3, False),
+        "plan_from_mask": (ids > 1, -1, 2, torch.rand(5, 2), 3),
+        "route": (leaf(5, 8), 2, 1, True, 2.5, torch.rand(8), 2, 1, 2, None),
+        "route_backward": (torch.rand(5, 2), torch.rand(5, 8), ids, 0, False, 1.0),
         "dispatch": (leaf(5, 8), *plan, leaf(5, 2)),
         "combine": (leaf(12, 8), *plan, leaf(5, 2), leaf(5, 8)),
         "combine_backward": (leaf(5, 8), leaf(12, 8), *plan, leaf(5, 2), True),

@@ -39,6 +39,33 @@ def test_is_a_stable_partial_permutation(where, tokens, capacity, align):
     assert set(sources[offsets[-1] :]) <= {-1}
 
 
+@pytest.mark.parametrize("capacity", [None, 0, 500])
+def test_drops_by_priority(device, capacity):
+    ids, priority = random_ids(3000, 16, 4), torch.randint(50, (3000, 4)).float().log() - 1
+    options = {
+        "capacity": capacity,
+        "priority": priority.log().requires_grad_(),
+        "align": 8,
+    }  # some NaN
+    assert_all_equal(ty.plan(ids, 16, **options), ty.reference.plan(ids, 16, **options))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.float32])
+@pytest.mark.parametrize("shape", [(0, 4), (3, 50, 130), (3000, 8)])
+def test_from_a_mask(device, dtype, shape):
+    mask, priority = (torch.rand(shape) < 0.1).to(dtype), torch.rand(shape)
+    for options in (
+        {"num_rows": 9000, "align": 4},
+        {"num_rows": 99},
+        {"capacity": 9, "priority": priority},
+    ):
+        assert_all_equal(
+            ty.plan_from_mask(mask, **options), ty.reference.plan_from_mask(mask, **options)
+        )
+    with pytest.raises(ValueError, match="exactly one of num_rows and capacity, but got neither"):
+        ty.plan_from_mask(mask)
+
+
 def test_takes_any_strides_and_leading_dimensions(device):
     ids = torch.randint(6, (3, 5, 2))
     for view in [*layouts(ids), ids[:1].expand(3, 5, 2), ids[0, 0]]:

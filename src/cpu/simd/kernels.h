@@ -9,6 +9,9 @@
 
 namespace tokenyard::detail::simd {
 
+/// Arrays of float and of keys are read and written in whole vectors of up to this many.
+constexpr int kMostLanes = 16;
+
 /// A sum over some columns of up to kMaxTerms rows. "Wide" is float, or double for double rows.
 struct SumArgs {
   static constexpr int kMaxTerms = 16;
@@ -35,12 +38,22 @@ struct RowKernels {
   void (*stream_scaled)(const void* x, double weight, void* out, int64_t width,
                         const void* upcoming);
   double (*dot)(const void* a, const void* b, int64_t width);
+  void (*to_floats)(const void* row, float* out, int64_t width);
+  void (*from_floats)(const float* in, void* row, int64_t width);
 };
 
 struct Kernels {
   RowKernels rows[4];  // float16, bfloat16, float32, float64
   void (*stream_bytes)(const void* in, void* out, int64_t bytes);
   void (*fence)();
+
+  /// Scores from logits, which may be the same array: softmax, sigmoid and sqrtsoftplus.
+  void (*scores[3])(const float* logits, float* scores, int count);
+  /// key_of(value + bias), as in core/order.h. The rest of the last vector is excluded.
+  void (*make_keys)(const float* values, const float* bias, uint32_t* keys, int count);
+  /// The positions of the k best keys, best first and lower first. `scratch` has room for
+  /// count + 1 and `ids` for k + 1.
+  void (*top_k)(const uint32_t* keys, int count, int k, int32_t* scratch, int32_t* ids);
 };
 
 namespace baseline {

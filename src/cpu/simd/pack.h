@@ -34,6 +34,8 @@ struct ShortFormat {
 struct Float16 : ShortFormat {
   static constexpr int column(int part, int lane) { return part * kLanes + lane; }
 
+  static Floats widen_in_order(Shorts values) { return widen_halves(values); }
+  static Shorts narrow_in_order(Floats values) { return narrow_to_halves(values); }
   static Floats widen(Words words, int part) { return widen_halves(half_of(words, part)); }
   static Words narrow(Floats low, Floats high) {
     return join(narrow_to_halves(low), narrow_to_halves(high));
@@ -43,6 +45,13 @@ struct Float16 : ShortFormat {
 /// The parts are the even and the odd columns, which a shift and a mask give without a shuffle.
 struct BFloat16 : ShortFormat {
   static constexpr int column(int part, int lane) { return lane * 2 + part; }
+
+  static Floats widen_in_order(Shorts values) {
+    return cast_bits<Floats>(__builtin_convertvector(values, Words) << 16);
+  }
+  static Shorts narrow_in_order(Floats values) {
+    return __builtin_convertvector(round_to_bfloat16(values) >> 16, Shorts);
+  }
 
   static Floats widen(Words words, int part) {
     return cast_bits<Floats>(part == 0 ? words << 16 : words & 0xffff0000);

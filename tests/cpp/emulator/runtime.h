@@ -4,8 +4,10 @@
 
 #include <array>
 #include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): CUDA's names
 #define __global__
@@ -36,6 +38,8 @@ inline void atomicMax(int32_t* word, int32_t value) { *word = *word < value ? va
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
 namespace emulator {
+
+inline std::vector<std::byte> dynamic_shared;
 
 using WarpValues = std::array<uint64_t, 32>;
 

@@ -188,6 +188,17 @@ OwnedPlan::OwnedPlan(const Device& device, const Table& ids, int64_t num_experts
   synchronize();
 }
 
+OwnedPlan OwnedPlan::from_mask(const Device& device, const Table& mask,
+                               std::optional<int64_t> num_rows, const PlanOptions& options) {
+  OwnedPlan out(mask.rows(), mask.cols(), mask.cols(),
+                plan_from_mask_num_rows(mask.rows(), mask.cols(), num_rows, options));
+  const Table scratch =
+      scratch_of(plan_from_mask_scratch_bytes(device, mask.rows(), mask.cols(), options));
+  plan_from_mask(device, mask, out, scratch.bytes(), options);
+  synchronize();
+  return out;
+}
+
 OwnedPlan::operator Plan() const {
   return {rows.rows(),       rows.cols(),        rows.integers(),  sources.integers(),
           counts.integers(), offsets.integers(), demand.integers()};

@@ -70,6 +70,9 @@ struct OwnedPlan {
   OwnedPlan(const Device& device, const Table& ids, int64_t num_experts,
             const PlanOptions& options = {});
 
+  static OwnedPlan from_mask(const Device& device, const Table& mask,
+                             std::optional<int64_t> num_rows, const PlanOptions& options = {});
+
   operator Plan() const;
   [[nodiscard]] int64_t num_rows() const { return sources.cols(); }
   [[nodiscard]] int64_t row(int64_t token, int64_t choice) const {

@@ -1,6 +1,7 @@
 // The host twin of src/cuda/intrinsics.cuh.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
@@ -46,6 +47,16 @@ template <class T>
 T shuffle_up(T value, int distance) {
   const int lane = static_cast<int>(threadIdx.x % 32);
   return shuffle(value, lane >= distance ? lane - distance : lane);
+}
+
+inline uint32_t warp_max(uint32_t value) {
+  return static_cast<uint32_t>(std::ranges::max(emulator::exchange(value)));
+}
+inline uint32_t warp_min(uint32_t value) { return ~warp_max(~value); }
+
+template <class T>
+T* shared_memory() {
+  return reinterpret_cast<T*>(emulator::dynamic_shared.data());
 }
 
 template <class S>

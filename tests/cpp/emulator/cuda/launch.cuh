@@ -3,14 +3,16 @@
 
 #include <cstdint>
 
+#include "cuda/block.h"
 #include "runtime.h"
 #include "tokenyard/device.h"
 
 namespace tokenyard::detail::cuda {
 
 template <auto Kernel, class... Args>
-void launch(const Cuda& device, int64_t blocks, int threads, const Args&... args) {
-  emulator::run_grid(blocks, threads, device.stream != nullptr, [&] { Kernel(args...); });
+void launch(const Cuda& device, int64_t blocks, Block block, const Args&... args) {
+  emulator::dynamic_shared = std::vector(block.shared_bytes, std::byte{0x7b});
+  emulator::run_grid(blocks, block.threads, device.stream != nullptr, [&] { Kernel(args...); });
 }
 
 }  // namespace tokenyard::detail::cuda
