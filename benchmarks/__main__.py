@@ -10,10 +10,14 @@ from pathlib import Path
 import torch
 
 import tokenyard
-from benchmarks import movement, routing, runner
+from benchmarks import layer, movement, routing, runner
 from benchmarks.workloads import MODELS, Workload
 
-SUITES = {"movement": movement.comparisons, "routing": routing.comparisons}
+SUITES = {
+    "movement": movement.comparisons,
+    "routing": routing.comparisons,
+    "layer": layer.comparisons,
+}
 CPU_TOKENS = 2048
 PR_SET_THP_DISABLE = 41
 

@@ -8,7 +8,7 @@ set(host_objects $<TARGET_OBJECTS:tokenyard_host>)
 
 function(add_instruction_set name)
   add_library(tokenyard_${name} OBJECT cpu/simd/kernels.cpp)
-  target_include_directories(tokenyard_${name} PRIVATE .)
+  target_include_directories(tokenyard_${name} PRIVATE ../include .)
   target_compile_definitions(tokenyard_${name} PRIVATE TOKENYARD_ISA=${name})
   target_compile_options(tokenyard_${name} PRIVATE ${ARGN})
   set(host_objects ${host_objects} $<TARGET_OBJECTS:tokenyard_${name}> PARENT_SCOPE)

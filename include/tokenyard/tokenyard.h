@@ -1,6 +1,7 @@
 // The whole C++ API. docs/cpp.md has the rules that all of it shares.
 #pragma once
 
+#include "tokenyard/activation.h"
 #include "tokenyard/build_info.h"
 #include "tokenyard/device.h"
 #include "tokenyard/matrix.h"

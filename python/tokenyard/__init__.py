@@ -1,8 +1,11 @@
 """tokenyard moves tokens to their experts and back in Mixture-of-Experts models."""
 
-from tokenyard import compat, nn, reference
+from tokenyard import compat, hf, nn, reference
+from tokenyard._activation import Activation
 from tokenyard._balance import balance_loss, update_bias_, z_loss
+from tokenyard._layer import expert_mlp
 from tokenyard._library import build_info
+from tokenyard._linear import grouped_linear
 from tokenyard._movement import combine, dispatch
 from tokenyard._plan import Plan, plan, plan_from_mask
 from tokenyard._route import route
@@ -11,12 +14,16 @@ from tokenyard._scatter import scatter_combine
 __version__ = build_info()["version"]
 
 __all__ = [
+    "Activation",
     "Plan",
     "balance_loss",
     "build_info",
     "combine",
     "compat",
     "dispatch",
+    "expert_mlp",
+    "grouped_linear",
+    "hf",
     "nn",
     "plan",
     "plan_from_mask",

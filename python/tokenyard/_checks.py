@@ -54,6 +54,14 @@ def describe(value: torch.Tensor) -> str:
     return f"{value.dtype} {list(value.shape)}"
 
 
+def dimensions(op: str, name: str, value: Any, *sizes: str) -> None:
+    tensor(op, name, value)
+    if value.dim() != len(sizes):
+        raise ValueError(
+            f"{op}: {name} has shape {list(value.shape)}, but must be [{', '.join(sizes)}]"
+        )
+
+
 def like(
     op: str, name: str, value: Any, shape: Sequence[int], other_name: str, other: torch.Tensor
 ) -> None:

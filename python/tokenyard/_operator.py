@@ -12,6 +12,18 @@ Gradients = tuple[torch.Tensor | None, ...]
 Save = Callable[[Any, tuple[Any, ...], Any], None]
 
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_written_in_python: dict[str, Callable[..., Any]] = {}
+
+
+def define(name: str, schema: str, function: Callable[..., Any]) -> str:
+    """Makes an operator of a function that calls others, so that tracing does not look inside."""
+    torch.library.define(f"tokenyard::{name}", schema)
+    torch.library.impl(f"tokenyard::{name}", "CompositeExplicitAutograd", function)
+    _written_in_python[name] = function
+    return name
+
+
 def bind(
     name: str,
     fake: Callable[..., Any],
@@ -24,9 +36,13 @@ def bind(
     They serve three wrappers, because only the slowest ones work in every setting.
     """
     overloads = getattr(torch.ops.tokenyard, name)
-    traced, bare = overloads.default, overloads.bare
+    traced = overloads.default
     torch.library.register_fake(traced, fake)
-    torch.library.register_fake(bare, fake)
+    if name in _written_in_python:
+        bare = _direct(traced, _written_in_python[name])
+    else:
+        bare = overloads.bare
+        torch.library.register_fake(bare, fake)
 
     def run(*args: Any) -> Any:
         try:
@@ -40,7 +56,7 @@ def bind(
     def run_and_save(ctx: Any, *args: Any) -> Any:
         output = run(*args)
         save(ctx, args, output)
-        return output
+        return tuple(output) if isinstance(output, list) else output
 
     torch.library.register_autograd(traced, backward, setup_context=save)
     quick = _function(name, forward=run_and_save, backward=backward)
@@ -58,6 +74,16 @@ def bind(
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
             return quick.apply(*args)
         return run(*args)
+
+    return call
+
+
+def _direct(traced: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Skips the dispatcher, unless the first tensor is a subclass or has no data."""
+
+    def call(*args: Any) -> Any:
+        first = args[0] if args[0] is not None else args[1]
+        return function(*args) if type(first) in _PLAIN and not first.is_meta else traced(*args)
 
     return call
 

@@ -3,13 +3,28 @@
 They take the same arguments and are differentiable, but check nothing, are slow, and may sync.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from tokenyard._activation import SWIGLU, Activation
+from tokenyard._layer import AnyActivation
 from tokenyard._plan import Plan, Priority, count_rows
 from tokenyard._route import Score
 
-__all__ = ["combine", "dispatch", "plan", "plan_from_mask", "route", "scatter_combine"]
+__all__ = [
+    "activate",
+    "combine",
+    "dispatch",
+    "expert_mlp",
+    "grouped_linear",
+    "plan",
+    "plan_from_mask",
+    "route",
+    "scatter_combine",
+]
 
 
 def _widen(tensor: Tensor) -> Tensor:
@@ -45,9 +60,7 @@ def route(
     if score == "softmax":
         scores = logits.softmax(-1)
     else:
-        scores = (
-            logits.sigmoid() if score == "sigmoid" else torch.nn.functional.softplus(logits).sqrt()
-        )
+        scores = logits.sigmoid() if score == "sigmoid" else functional.softplus(logits).sqrt()
     if expert_ids is None:
         keys = logits if bias is None and groups == 1 else scores + (0 if bias is None else bias)
         order = _best_first(keys.detach())
@@ -89,7 +102,7 @@ def plan(
     demand = ids[slots].bincount(minlength=num_experts)
     counts = demand if capacity is None else demand.clamp(max=capacity)
     sizes = counts if capacity is None else torch.full_like(counts, capacity)
-    offsets = torch.nn.functional.pad(((sizes + align - 1) // align * align).cumsum(0), (1, 0))
+    offsets = functional.pad(((sizes + align - 1) // align * align).cumsum(0), (1, 0))
     ranks = torch.arange(len(slots), device=ids.device) - (demand.cumsum(0) - demand)[ids[slots]]
     kept = ranks < counts[ids[slots]]
     slots, seats = slots[kept], (offsets[ids[slots]] + ranks)[kept]
@@ -116,7 +129,7 @@ def plan_from_mask(
     full = plan(ids, num_experts, capacity=capacity, priority=priority, align=align)
     if num_rows is None:
         return full
-    sources = torch.nn.functional.pad(full.sources, (0, num_rows), value=-1)[:num_rows]
+    sources = functional.pad(full.sources, (0, num_rows), value=-1)[:num_rows]
     offsets = full.offsets.clamp(max=num_rows)
     counts = full.counts.minimum(num_rows - offsets[:-1])
     return Plan(full.rows.where(full.rows < num_rows, -1), sources, counts, offsets, full.demand)
@@ -163,3 +176,55 @@ def scatter_combine(
         values = values * gates[live, None].to(values.dtype)
     out = values.new_zeros(num_tokens, rows.shape[1])
     return out.index_add(0, token_idx[live], values).to(rows.dtype)
+
+
+def activate(pre: Tensor, activation: Activation) -> Tensor:
+    """What an `Activation` does to rows `[R, 2I]`, or `[R, I]` if it is ungated."""
+    functions: dict[str, Callable[[Tensor], Tensor]] = {
+        "silu": lambda g: g * (activation.alpha * g).sigmoid(),
+        "gelu": functional.gelu,
+        "gelu_tanh": lambda g: functional.gelu(g, approximate="tanh"),
+        "relu": functional.relu,
+        "relu2": lambda g: g.relu().square(),
+    }
+    if activation.layout == "ungated":
+        return functions[activation.kind](pre)
+    gate, up = (
+        pre.chunk(2, -1) if activation.layout == "halves" else (pre[..., ::2], pre[..., 1::2])
+    )
+    if activation.limit is not None:
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    return functions[activation.kind](gate) * (up + activation.up_offset)
+
+
+def grouped_linear(rows: Tensor, weight: Tensor, plan: Plan, bias: Tensor | None = None) -> Tensor:
+    """See `tokenyard.grouped_linear`."""
+    *segments, rest = rows.tensor_split(plan.offsets[1:].tolist())
+    biases = [None] * len(weight) if bias is None else bias.unbind()
+    out = torch.cat(
+        [functional.linear(*expert) for expert in zip(segments, weight, biases, strict=True)]
+    )
+    return functional.pad(out, (0, 0, 0, len(rest))).where(plan.sources[:, None] >= 0, 0)
+
+
+def expert_mlp(
+    x: Tensor,
+    routing: Tensor | Plan,
+    weights: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    activation: AnyActivation = SWIGLU,
+    *,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
+    add: Tensor | None = None,
+) -> Tensor:
+    """See `tokenyard.expert_mlp`."""
+    seats = routing if isinstance(routing, Plan) else plan(routing, len(w_up))
+    pre = grouped_linear(dispatch(x, seats), w_up, seats, b_up)
+    rows = activate(pre, activation) if isinstance(activation, Activation) else activation(pre)
+    return (
+        combine(grouped_linear(rows, w_down, seats, b_down), seats, weights, add=add)
+        .view(x.shape)
+        .to(x.dtype)
+    )

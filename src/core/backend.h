@@ -1,5 +1,5 @@
 // What a back end provides: one overload of each function, chosen by its first argument.
-// The core has checked every job. Only plans and the adapters' index work may be empty.
+// The core has checked every job. Only plans, activate_backward and index work may be empty.
 #pragma once
 
 #include <cstddef>
@@ -7,6 +7,7 @@
 
 #include "core/arena.h"
 #include "core/jobs.h"
+#include "core/layer_jobs.h"
 #include "core/routing.h"
 #include "tokenyard/device.h"
 
@@ -41,6 +42,13 @@ size_t scatter_bytes(const Cpu&, int32_t num_rows, int32_t num_tokens);
 size_t scatter_bytes(const Cuda&, int32_t num_rows, int32_t num_tokens);
 void scatter(const Cpu&, const ReduceJob& job, const IdSequence& tokens, Arena arena);
 void scatter(const Cuda&, const ReduceJob& job, const IdSequence& tokens, Arena arena);
+
+void activate(const Cpu&, const ActivateJob& job);
+void activate(const Cuda&, const ActivateJob& job);
+void activate_backward(const Cpu&, const ActivateJob& job);
+void activate_backward(const Cuda&, const ActivateJob& job);
+void zero_empty_experts(const Cpu&, const int32_t* offsets, const Matrix& per_expert);
+void zero_empty_experts(const Cuda&, const int32_t* offsets, const Matrix& per_expert);
 
 size_t cumsum_bytes(const Cpu&, int64_t rows, int64_t cols);
 size_t cumsum_bytes(const Cuda&, int64_t rows, int64_t cols);

@@ -101,6 +101,16 @@ void Check::array(Name name, std::span<const int32_t> values, int64_t size) cons
   input(name, {values.data(), DType::kInt32, 1, size});
 }
 
+int64_t Check::width(const Activation& activation, int64_t up_width) const {
+  if (activation.kind > Activation::Kind::kRelu2 ||
+      activation.layout > Activation::Layout::kUngated)
+    fail("the activation has an unknown kind or layout");
+  if (!(activation.limit >= 0)) fail("the activation's limit must be at least 0");
+  if (activation.layout == Activation::Layout::kUngated) return up_width;
+  if (up_width % 2 != 0) fail("a gated activation needs an even width, but got ", up_width);
+  return up_width / 2;
+}
+
 Routes Check::routes(const Plan& plan) const {
   array("plan.rows", plan.rows, slots(plan.num_tokens, plan.k));
   const int32_t num_rows = range("the number of rows", std::ssize(plan.sources));

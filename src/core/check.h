@@ -9,6 +9,7 @@
 
 #include "core/arena.h"
 #include "core/jobs.h"
+#include "tokenyard/activation.h"
 #include "tokenyard/detail/error.h"
 #include "tokenyard/plan.h"
 
@@ -42,6 +43,9 @@ class Check {
   void shape(Name name, const ConstMatrix& matrix, int64_t rows, int64_t cols, Name what) const;
   void apart(Name name, const ConstMatrix& a, Name other, const ConstMatrix& b) const;
   void array(Name name, std::span<const int32_t> values, int64_t size) const;
+
+  /// Returns the width that `activation` makes of `up_width` columns.
+  int64_t width(const Activation& activation, int64_t up_width) const;
 
   [[nodiscard]] Routes routes(const Plan& plan) const;
   [[nodiscard]] Arena scratch(Scratch memory, size_t needed) const;

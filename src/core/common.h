@@ -5,13 +5,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/inline.h"
 #include "tokenyard/matrix.h"
-
-#ifdef __CUDACC__
-#define TOKENYARD_INLINE __host__ __device__ __forceinline__
-#else
-#define TOKENYARD_INLINE inline
-#endif
 
 namespace tokenyard::detail {
 
@@ -47,9 +42,7 @@ TOKENYARD_INLINE constexpr int64_t size_of(DType dtype) {
 }
 
 /// Calls visit(T{}) with the element type of a float dtype.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
+TOKENYARD_CALLS_ANY
 template <class Visit>
 TOKENYARD_INLINE void visit_float(DType dtype, Visit&& visit) {
   if (dtype == DType::kFloat32) {

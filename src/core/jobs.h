@@ -101,9 +101,7 @@ struct KeepJob {
 };
 
 /// Calls visit(is_set), where is_set(token, expert) tells whether a mask's element is nonzero.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
+TOKENYARD_CALLS_ANY
 template <class Visit>
 TOKENYARD_INLINE void visit_mask(const ConstMatrix& mask, Visit&& visit) {
   const bool is_float = mask.dtype >= DType::kFloat16;  // whose sign does not count

@@ -65,6 +65,7 @@ void route(const Device& device, ConstMatrix logits, Matrix weights, Matrix expe
                              expert_ids,
                              weighing,
                              static_cast<int32_t>(options.groups),
+                             static_cast<int32_t>(logits.cols / options.groups),
                              static_cast<int32_t>(options.top_groups),
                              static_cast<int32_t>(options.group_top)};
   std::visit([&](const auto& on) { detail::backend::route(on, job); }, device);

@@ -6,6 +6,7 @@
 
 #include "core/common.h"
 #include "core/order.h"
+#include "core/sigmoid.h"
 #include "tokenyard/route.h"
 
 namespace tokenyard::detail {
@@ -19,8 +20,6 @@ struct SoftmaxSums {
   float max = 0;
   float total = 1;
 };
-
-TOKENYARD_INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 /// How chosen experts' logits become weights.
 struct Weighing {
@@ -66,6 +65,7 @@ struct RouteJob {
   Matrix ids;
   Weighing weighing;
   int32_t groups;
+  int32_t group_size;
   int32_t top_groups;
   int32_t group_top;
 

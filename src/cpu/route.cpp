@@ -19,10 +19,8 @@ int64_t token_cost(const ConstMatrix& logits) { return 8 * logits.cols + 128; }
 template <class T>
 using PerExpert = std::array<T, kMaxRouteExperts + simd::kMostLanes>;
 
-/// Reads a row as float32, with zeros in the rest of its last vector.
 void read_row(const Isa& isa, const ConstMatrix& matrix, int64_t row, PerExpert<float>& out) {
   isa.rows(matrix.dtype).to_floats(address_of(matrix, row), out.data(), matrix.cols);
-  std::fill_n(out.begin() + matrix.cols, simd::kMostLanes, 0.F);
 }
 
 /// One thread's working memory for a token's logits and scores.
@@ -49,8 +47,8 @@ class Router {
     const int num_experts = job_.num_experts();
     const int k = job_.k();
     read_row(scorer_.isa, job_.logits, token, scorer_.logits);
-    const bool scores_all =
-        job_.ranks_by_score() || job_.needs_softmax_sums() || job_.given.data != nullptr;
+    const bool scores_all = job_.ranks_by_score() || job_.needs_softmax_sums() ||
+                            job_.given.data != nullptr || num_experts <= simd::kMostLanes;
     if (scores_all) scorer_.score(job_.weighing.score, num_experts);
     if (job_.given.data == nullptr) {
       choose();
@@ -102,7 +100,7 @@ class Router {
   }
 
   void limit_to_groups() {
-    const int size = job_.num_experts() / job_.groups;
+    const int size = job_.group_size;
     for (int group = 0; group < job_.groups; ++group) {
       groups_[group] = uint64_t{key_of(rank_of_group(&keys_[group * size], size))} << 32 |
                        ~static_cast<uint32_t>(group);

@@ -25,6 +25,9 @@ void backend::spread(const Cuda&, const SpreadJob&) { refuse(); }
 void backend::reduce(const Cuda&, const ReduceJob&, const Routes&) { refuse(); }
 size_t backend::scatter_bytes(const Cuda&, int32_t, int32_t) { refuse(); }
 void backend::scatter(const Cuda&, const ReduceJob&, const IdSequence&, Arena) { refuse(); }
+void backend::activate(const Cuda&, const ActivateJob&) { refuse(); }
+void backend::activate_backward(const Cuda&, const ActivateJob&) { refuse(); }
+void backend::zero_empty_experts(const Cuda&, const int32_t*, const Matrix&) { refuse(); }
 size_t backend::cumsum_bytes(const Cuda&, int64_t, int64_t) { refuse(); }
 void backend::cumsum(const Cuda&, const CumsumJob&, Arena) { refuse(); }
 void backend::plan_from_seats(const Cuda&, const SeatsJob&) { refuse(); }

@@ -7,6 +7,7 @@
 #include "cuda/grid.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/logits.cuh"
+#include "cuda/sorted_lanes.cuh"
 #include "cuda/tournament.cuh"
 
 namespace tokenyard::detail {
@@ -53,21 +54,31 @@ __global__ void __launch_bounds__(kIndexThreads) few_experts_kernel(RouteJob job
   row_of<float>(job.weights, token)[place] = job.weighing.weight(score, sum);
 }
 
-/// Fills `ids` with this lane's choices.
-template <class T, int kBatch>
-__device__ void choose(const RouteJob& job, const Logits<T>& logits, SoftmaxSums sums,
-                       int (&ids)[kChoicesPerLane]) {
+/// Calls visit(key), where key(logit, bias) ranks an expert. This keeps branches out of the loops.
+template <class Visit>
+__device__ __forceinline__ void visit_keys(const RouteJob& job, SoftmaxSums sums, Visit visit) {
+  if (!job.ranks_by_score()) {
+    visit([](float logit, float) { return key_of(logit); });
+  } else if (job.weighing.score == Score::kSigmoid) {
+    visit([](float logit, float bias) { return key_of(sigmoid(logit) + bias); });
+  } else {
+    visit(
+        [&](float logit, float bias) { return key_of(job.weighing.score_of(logit, sums) + bias); });
+  }
+}
+
+/// Fills `ids` with this lane's choices, for any options.
+template <class T>
+__device__ void choose_by_tournament(const RouteJob& job, const Logits<T>& logits, SoftmaxSums sums,
+                                     int (&ids)[kChoicesPerLane]) {
   const int words = Tournament::words(job.num_experts(), job.groups);
   Tournament tournament(shared_memory<uint32_t>() + threadIdx.x / kWarp * words, job.num_experts());
-  if (job.ranks_by_score()) {
-    logits.template for_each<kBatch>(job.bias, [&](int expert, float logit, float bias) {
-      tournament.enter(expert, key_of(job.weighing.score_of(logit, sums) + bias));
+  visit_keys(job, sums, [&](auto key) {
+    logits.template for_each<8>(job.bias, [&](int expert, float logit, float bias) {
+      tournament.enter(expert, key(logit, bias));
     });
-    if (job.groups > 1) tournament.limit_to_groups(job);
-  } else {
-    logits.template for_each<kBatch>(
-        {}, [&](int expert, float logit, float) { tournament.enter(expert, key_of(logit)); });
-  }
+  });
+  if (job.groups > 1) tournament.limit_to_groups(job);
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < kChoicesPerLane; ++i) {
@@ -80,9 +91,53 @@ __device__ void choose(const RouteJob& job, const Logits<T>& logits, SoftmaxSums
   }
 }
 
-/// A warp takes a token. Each lane loads kBatch logits at a time.
-template <class T, int kBatch>
-__global__ void __launch_bounds__(kRouteThreads) route_kernel(RouteJob job) {
+template <class T, int kRun>
+struct alignas(sizeof(T) * kRun < 16 ? sizeof(T) * kRun : 16) Run {
+  T values[kRun];
+};
+
+/// Whether choose_in_runs can do this job.
+template <class T, int kRun>
+bool fits_runs(const RouteJob& job) {
+  const auto is_aligned = [](const ConstMatrix& matrix, uintptr_t bytes) {
+    return (reinterpret_cast<uintptr_t>(matrix.data) | matrix.stride * size_of(matrix.dtype)) %
+               bytes ==
+           0;
+  };
+  const auto group_size = static_cast<uint32_t>(job.group_size);
+  return job.num_experts() <= kRun * kWarp && group_size % kRun == 0 && job.k() <= kWarp &&
+         (job.groups == 1 || (std::has_single_bit(group_size) && job.group_top <= 2)) &&
+         is_aligned(job.logits, alignof(Run<T, kRun>)) &&
+         (job.bias.data == nullptr ||
+          (job.bias.dtype == DType::kFloat32 && is_aligned(job.bias, 16)));
+}
+
+/// This lane's choice, in a third of the tournament's instructions. The keys are the same.
+template <class T, int kRun>
+__device__ int choose_in_runs(const RouteJob& job, const Logits<T>& logits, SoftmaxSums sums) {
+  using Keys = typename SortedLanes<kRun>::Keys;
+  __shared__ Keys runs[kRouteThreads];
+  Keys keys{};
+  if (logits.lane * kRun < job.num_experts()) {
+    const Run<T, kRun> own = reinterpret_cast<const Run<T, kRun>*>(logits.row)[logits.lane];
+    Run<float, kRun> bias{};
+    if (job.bias.data != nullptr)
+      bias = static_cast<const Run<float, kRun>*>(job.bias.data)[logits.lane];
+    visit_keys(job, sums, [&](auto key) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        keys.values[i] = key(static_cast<float>(widen(own.values[i])), bias.values[i]);
+    });
+  }
+  SortedLanes<kRun> lanes(runs + threadIdx.x / kWarp * kWarp, keys);
+  if (job.groups > 1) lanes.limit_to_groups(job, job.group_size / kRun);
+  return lanes.pick(job.k());
+}
+
+/// A warp takes a token. kRun is 0 for the tournament.
+template <class T, int kRun>
+__global__ void __launch_bounds__(kRouteThreads, kRun == 4 ? 16 : 10) route_kernel(RouteJob job) {
+  constexpr int kChoices = kRun == 0 ? kChoicesPerLane : 1;
   const int64_t token = grid_index() / kWarp;
   await_inputs();
   if (token >= job.logits.rows) return;
@@ -92,12 +147,16 @@ __global__ void __launch_bounds__(kRouteThreads) route_kernel(RouteJob job) {
 
   int ids[kChoicesPerLane] = {-1, -1};
   if (job.given.data == nullptr) {
-    choose<T, kBatch>(job, logits, sums, ids);
+    if constexpr (kRun == 0) {
+      choose_by_tournament(job, logits, sums, ids);
+    } else {
+      ids[0] = choose_in_runs<T, kRun>(job, logits, sums);
+    }
     if (!job.needs_softmax_sums()) sums.max = logits.at(shuffle(ids[0], 0));
   }
   float scores[kChoicesPerLane] = {};
 #pragma unroll
-  for (int i = 0; i < kChoicesPerLane; ++i) {
+  for (int i = 0; i < kChoices; ++i) {
     if (choice(i) >= job.k()) break;
     if (job.given.data != nullptr) ids[i] = job.given_id(token, choice(i));
     if (checked_index(ids[i], job.num_experts()) >= 0)
@@ -105,71 +164,12 @@ __global__ void __launch_bounds__(kRouteThreads) route_kernel(RouteJob job) {
   }
   const float sum = job.weighing.renormalize ? sum_of_lanes(scores[0] + scores[1]) : 0;
 #pragma unroll
-  for (int i = 0; i < kChoicesPerLane; ++i) {
+  for (int i = 0; i < kChoices; ++i) {
     if (choice(i) >= job.k()) break;
     const bool is_valid = checked_index(ids[i], job.num_experts()) >= 0;
     row_of<int32_t>(job.ids, token)[choice(i)] = ids[i];
     row_of<float>(job.weights, token)[choice(i)] =
         is_valid ? job.weighing.weight(scores[i], sum) : 0;
-  }
-}
-
-/// A warp takes a token. It writes every logit's share of the gradient, and then each lane
-/// overwrites those of its own choices.
-template <class T>
-__global__ void __launch_bounds__(kRouteThreads) backward_kernel(RouteBackwardJob job) {
-  const int64_t token = grid_index() / kWarp;
-  await_inputs();
-  if (token >= job.logits.rows) return;
-  const Logits<T> logits(job.logits, token);
-  const Weighing weighing = job.weighing;
-  const auto k = static_cast<int>(job.ids.cols);
-  const bool is_softmax = weighing.score == Score::kSoftmax;
-  const SoftmaxSums sums = is_softmax ? logits.softmax_sums() : SoftmaxSums{};
-
-  int ids[kChoicesPerLane];
-  float scores[kChoicesPerLane] = {};
-  float grads[kChoicesPerLane] = {};
-#pragma unroll
-  for (int i = 0; i < kChoicesPerLane; ++i) {
-    const int choice = i * kWarp + logits.lane;
-    ids[i] =
-        choice < k ? checked_index(integer_at(job.ids, token, choice), logits.num_experts) : -1;
-    if (ids[i] < 0) continue;
-    scores[i] = weighing.score_of(logits.at(ids[i]), sums);
-    grads[i] = row_of<float>(job.grad_weights, token)[choice];
-  }
-  const float sum = sum_of_lanes(scores[0] + scores[1]);
-  const float dot = sum_of_lanes(scores[0] * grads[0] + scores[1] * grads[1]);
-  const float shared = is_softmax ? weighing.shared_gradient(sum, dot) : 0;
-  T* out = row_of<T>(job.grad_logits, token);
-  logits.template for_each<4>({}, [&](int expert, float logit, float) {
-    out[expert] = narrow<T>(is_softmax ? shared * weighing.score_of(logit, sums) : 0);
-  });
-
-  // Given ids may repeat. The first choice of an expert writes the total for all of them.
-  float totals[kChoicesPerLane];
-  bool is_first[kChoicesPerLane] = {true, true};
-#pragma unroll
-  for (int i = 0; i < kChoicesPerLane; ++i) {
-    totals[i] = shared * scores[i];
-    if (ids[i] >= 0)
-      grads[i] = weighing.own_gradient(grads[i], logits.at(ids[i]), scores[i], sum, dot);
-  }
-  for (int other = 0; other < k; ++other) {
-    const int id = shuffle(other < kWarp ? ids[0] : ids[1], other % kWarp);
-    const float grad = shuffle(other < kWarp ? grads[0] : grads[1], other % kWarp);
-#pragma unroll
-    for (int i = 0; i < kChoicesPerLane; ++i) {
-      if (id != ids[i]) continue;
-      totals[i] += grad;
-      is_first[i] &= other >= i * kWarp + logits.lane;
-    }
-  }
-  __syncwarp();
-#pragma unroll
-  for (int i = 0; i < kChoicesPerLane; ++i) {
-    if (ids[i] >= 0 && is_first[i]) out[ids[i]] = narrow<T>(totals[i]);
   }
 }
 
@@ -183,24 +183,15 @@ void backend::route(const Cuda& device, const RouteJob& job) {
     return launch<few_experts_kernel>(device, ceil_div(job.logits.rows << lane_bits, kIndexThreads),
                                       kIndexThreads, job, lane_bits);
   }
-  const int bytes = Tournament::words(job.num_experts(), job.groups) * 4;
-  const int warps = std::clamp(kPlainSharedBytes / bytes, 1, kRouteThreads / kWarp);
-  const int64_t blocks = ceil_div(job.logits.rows, warps);
-  const Block block{warps * kWarp, warps * bytes};
   visit_float(job.logits.dtype, [&](auto type) {
-    if (job.num_experts() <= 4 * kWarp) {
-      launch<route_kernel<decltype(type), 4>>(device, blocks, block, job);
-    } else {
-      launch<route_kernel<decltype(type), 8>>(device, blocks, block, job);
-    }
-  });
-}
-
-void backend::route_backward(const Cuda& device, const RouteBackwardJob& job) {
-  using namespace cuda;
-  visit_float(job.logits.dtype, [&](auto type) {
-    launch<backward_kernel<decltype(type)>>(
-        device, ceil_div(job.logits.rows, kRouteThreads / kWarp), kRouteThreads, job);
+    using T = decltype(type);
+    const int64_t blocks = ceil_div(job.logits.rows, kRouteThreads / kWarp);
+    if (fits_runs<T, 4>(job)) return launch<route_kernel<T, 4>>(device, blocks, kRouteThreads, job);
+    if (fits_runs<T, 8>(job)) return launch<route_kernel<T, 8>>(device, blocks, kRouteThreads, job);
+    const int bytes = Tournament::words(job.num_experts(), job.groups) * 4;
+    const int warps = std::clamp(kPlainSharedBytes / bytes, 1, kRouteThreads / kWarp);
+    launch<route_kernel<T, 0>>(device, ceil_div(job.logits.rows, warps),
+                               {warps * kWarp, warps * bytes}, job);
   });
 }
 

@@ -35,7 +35,7 @@ class Tournament {
   /// Excludes the experts outside the best groups.
   __device__ void limit_to_groups(const RouteJob& job) {
     uint32_t* ranks = keys_ + words(num_experts_, 0);
-    const int size = num_experts_ / job.groups;
+    const int size = job.group_size;
     __syncwarp();
     rank_groups(job, size, ranks);
     __syncwarp();

@@ -12,7 +12,7 @@ constexpr int kBlocksToFillGpu = 264;
 
 /// Kernels with this much shared memory all split L1 the same way. A busy multiprocessor cannot
 /// change its split, so a kernel that launched early would crowd onto the few idle ones.
-constexpr unsigned kCarveoutFromBytes = 1024;
+constexpr unsigned kCarveoutFromBytes = 4096;
 constexpr int kCarveoutPercent = 50;
 
 // spread and reduce -------------------------------------------------------------------------------
@@ -47,6 +47,9 @@ constexpr int64_t kSpreadLeadBytes = 3 << 20;
 /// Plans with fewer choices than this are walked slot by slot, however many have no row.
 constexpr int kSparseFromChoices = 8;
 using ReduceSparse = ReduceShape<4, 1, 8>;
+
+/// Vectors that a thread of the forward activation takes, at most.
+constexpr int kActivateStrips = 4;
 
 // scatter_combine in one launch -------------------------------------------------------------------
 

@@ -35,9 +35,7 @@ Tensor pick_scores_op(const Tensor& scores, const Tensor& plan_rows, const Tenso
   Call call("colossalai", "logits", scores);
   const ConstMatrix values = call.floats("logits", scores);
   const Plan plan = plan_view(call, plan_rows, sources);
-  const bool is_double = values.dtype == DType::kFloat64;
-  const Output weights = call.empty(
-      shape_of(plan_rows), is_double ? aoti_torch_dtype_float64() : aoti_torch_dtype_float32());
+  const Output weights = call.empty(shape_of(plan_rows), wide_dtype(values.dtype));
   detail::pick_scores(call.device(), values, plan, capacity, weights.matrix);
   return weights.tensor;
 }

@@ -105,6 +105,10 @@ int32_t dtype_of(const Tensor& tensor) {
   return dtype;
 }
 
+int32_t wide_dtype(DType dtype) {
+  return dtype == DType::kFloat64 ? aoti_torch_dtype_float64() : aoti_torch_dtype_float32();
+}
+
 Call::Call(Name op, Name first_name, const Tensor& first) : op_(op), first_name_(first_name) {
   if (!first.defined()) fail(first_name, " is None, but must be a tensor");
   std::tie(device_type_, device_index_) = device_of(first);

@@ -29,6 +29,8 @@ int64_t product(Shape shape);
 std::vector<int64_t> with_last(Shape shape, int64_t last);
 /// torch's code for a tensor's dtype.
 int32_t dtype_of(const Tensor& tensor);
+/// torch's code for the dtype in which values of `dtype` are summed.
+int32_t wide_dtype(DType dtype);
 
 /// A new tensor, and the matrix of its last dimension by all the others.
 struct Output {

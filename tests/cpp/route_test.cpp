@@ -109,11 +109,14 @@ TEST_P(RouteTest, ChoosesAndWeighsForEveryKindOfRouter) {
       {27, 27, true, {.score = Score::kSigmoid}},
       {32, 3, true},
       {60, 4},
+      {64, 32, true},
+      {248, 9},
       {128, 8, false, {.renormalize = true}},
       {130, 64, true, {.renormalize = true}},
       {384, 6, true, {.score = Score::kSqrtSoftplus, .renormalize = true, .scale = 1.5}},
       {1100, 33, false, {.score = Score::kSigmoid}},
       {4096, 2},
+      {96, 7, false, {.groups = 6, .top_groups = 2, .group_top = 1}},
       {12, 3, true, {.groups = 3, .top_groups = 2, .group_top = 1}},
       {256, 8, true, {.score = Score::kSigmoid, .renormalize = true, .groups = 8, .top_groups = 4}},
       {250, 5, true, {.score = Score::kSigmoid, .groups = 50, .top_groups = 1, .group_top = 4}},
@@ -123,7 +126,7 @@ TEST_P(RouteTest, ChoosesAndWeighsForEveryKindOfRouter) {
     SCOPED_TRACE(testing::Message() << "case " << i);
     const int64_t tokens = experts > 1000 ? 1 : 5;
     const Table logits =
-        Table::random(kFloats.at(i % 4), tokens, experts, static_cast<int64_t>(i % 2));
+        Table::random(kFloats.at(i % 4), tokens, experts, experts % 8 == 0 ? 8 : 1);
     const Table bias = Table::random(DType::kFloat32, 1, experts);
     if (has_bias) options.bias = bias;
     const Table weights(DType::kFloat32, tokens, k);
@@ -151,7 +154,7 @@ TEST_P(RouteTest, WeighsGivenIdsThatRepeatOrAreOutOfRange) {
 }
 
 TEST_P(RouteTest, TiesGoToTheLowerIdAndNanComesLast) {
-  for (const int64_t experts : {6, 200}) {
+  for (const int64_t experts : {6, 128, 200, 301}) {
     const std::array<std::array<double, 6>, 4> starts = {{{NAN, NAN, NAN, NAN, NAN, NAN},
                                                           {NAN, -INFINITY, NAN, INFINITY, -5, NAN},
                                                           {-0.0, 0, -0.0, 0, 0, 0},

@@ -18,7 +18,16 @@ def samples():
     ids = random_ids(5, 4, 2)
     plan = ty.plan(ids, 4, capacity=3)[:2]
     idx = torch.randint(5, (12,))
+    offsets = ty.plan(ids, 4, capacity=3).offsets
+    experts = leaf(4, 12, 8), leaf(4, 6, 8).mT.detach().requires_grad_(), leaf(4, 12), leaf(4, 8)
+    swiglu = 0, 0, 1.0, 7.0, 0.0
+    rows = torch.rand(12, 6), *plan, None, None
     return {
+        "activate": (*rows, *swiglu),
+        "activate_backward": (torch.rand(12, 3), torch.rand(5, 2), *rows, *swiglu),
+        "finish_rows": rows,
+        "grouped_linear": (leaf(12, 8), experts[0], experts[2], *plan, offsets),
+        "expert_mlp": (leaf(5, 8), leaf(5, 8), leaf(5, 2), *experts, *plan, offsets, True, *swiglu),
         "plan": (ids, 4, -1, False, None, 3, False),
         "plan_from_mask": (ids > 1, -1, 2, torch.rand(5, 2), 3),
         "route": (leaf(5, 8), 2, 1, True, 2.5, torch.rand(8), 2, 1, 2, None),

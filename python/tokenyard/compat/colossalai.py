@@ -14,7 +14,8 @@ from torch import Tensor
 
 from tokenyard import _checks
 from tokenyard._movement import combine_backward_op, combine_op, dispatch_op
-from tokenyard._operator import Gradients, bind
+from tokenyard._operator import bind
+from tokenyard._scores import pick_scores, place_scores
 
 __all__ = [
     "MoeCombine",
@@ -34,38 +35,7 @@ def _fake_seats(mask: Tensor, dest_idx: Tensor, num_rows: int) -> tuple[Tensor, 
     return rows, rows.new_empty(num_rows)
 
 
-def _fake_pick(scores: Tensor, plan_rows: Tensor, sources: Tensor, capacity: int) -> Tensor:
-    return scores.new_empty(plan_rows.shape, dtype=torch.promote_types(scores.dtype, torch.float32))
-
-
-def _save_pick(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    scores, plan_rows, sources, capacity = inputs
-    ctx.options = capacity, scores.shape[1], scores.dtype
-    ctx.save_for_backward(plan_rows, sources)
-
-
-def _pick_backward(ctx: Any, grad: Tensor) -> Gradients:
-    return _place(grad, *ctx.saved_tensors, *ctx.options), None, None, None
-
-
-def _fake_place(
-    weights: Tensor, plan_rows: Tensor, sources: Tensor, capacity: int, e: int, dtype: torch.dtype
-) -> Tensor:
-    return weights.new_empty((plan_rows.shape[0], e), dtype=dtype)
-
-
-def _save_place(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.capacity = inputs[3]
-    ctx.save_for_backward(*inputs[1:3])
-
-
-def _place_backward(ctx: Any, grad: Tensor) -> Gradients:
-    return _pick(grad, *ctx.saved_tensors, ctx.capacity), None, None, None, None, None
-
-
 _plan_from_seats = bind("plan_from_seats", _fake_seats)
-_pick = bind("pick_scores", _fake_pick, _save_pick, _pick_backward)
-_place = bind("place_scores", _fake_place, _save_place, _place_backward)
 _cumsum_sub_one = bind("cumsum_sub_one", lambda mask: mask.new_empty(mask.shape))
 
 
@@ -132,7 +102,7 @@ def combine_forward(
     _expect(op, "logits", logits, s=s, e=e)
     rows = _rows(op, "expert_tokens", expert_tokens, e * _checks.integer(op, "c", c), h)
     seats = _seats(op, s, e * c, mask, dest_idx)
-    out: Tensor = combine_op(rows, *seats, _pick(logits, *seats, c), None)
+    out: Tensor = combine_op(rows, *seats, pick_scores(logits, *seats, c), None)
     return out
 
 
@@ -153,9 +123,9 @@ def combine_backward(
     _expect(op, "logits", logits, s=s, e=e)
     rows = _rows(op, "expert_tokens", expert_tokens, e * _checks.integer(op, "c", c), h)
     seats = _seats(op, s, e * c, mask, dest_idx)
-    weights = _pick(logits, *seats, c)
+    weights = pick_scores(logits, *seats, c)
     grad_rows, grad_weights = combine_backward_op(tokens_grad, rows, *seats, weights, True)
-    return grad_rows, _place(grad_weights, *seats, c, e, logits.dtype)
+    return grad_rows, place_scores(grad_weights, *seats, c, e, logits.dtype)
 
 
 def cumsum_sub_one(mask: Tensor) -> Tensor:
@@ -176,20 +146,14 @@ def moe_cumsum(inputs: Tensor, use_kernel: bool = False) -> Tensor:
     return cumsum_sub_one(inputs) if use_kernel else torch.cumsum(inputs, 0) - 1
 
 
-def _matrix_shape(op: str, name: str, value: Tensor) -> torch.Size:
-    _checks.tensor(op, name, value)
-    if value.dim() != 2:
-        raise ValueError(f"{op}: {name} has shape {list(value.shape)}, but must have 2 dimensions")
-    return value.shape
-
-
 class MoeDispatch:
     """`dispatch_forward`, with a gradient."""
 
     @staticmethod
     def apply(tokens: Tensor, mask: Tensor, dest_idx: Tensor, ec: int) -> Tensor:
         """Tokens `[s, h]` give rows `[ec, h]`."""
-        s, h = _matrix_shape("MoeDispatch", "tokens", tokens)
+        _checks.dimensions("MoeDispatch", "tokens", tokens, "s", "h")
+        s, h = tokens.shape
         return dispatch_forward(s, ec, h, tokens, mask, dest_idx)
 
 
@@ -202,7 +166,8 @@ class MoeCombine:
     ) -> Tensor:
         """Rows `[ec, h]` and logits `[s, e]` give tokens `[s, h]`."""
         op = "MoeCombine"
-        s, e = _matrix_shape(op, "logits", logits)
+        _checks.dimensions(op, "logits", logits, "s", "e")
+        s, e = logits.shape
         _checks.tensor(op, "expert_tokens", expert_tokens)
         if e == 0 or _checks.integer(op, "ec", ec) % e != 0:
             raise ValueError(f"{op}: ec is {ec}, but must be a multiple of the {e} experts")

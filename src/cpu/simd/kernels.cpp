@@ -1,5 +1,6 @@
 #include "cpu/simd/kernels.h"
 
+#include "cpu/simd/activation.h"
 #include "cpu/simd/floats.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/scores.h"
@@ -18,6 +19,8 @@ constexpr Kernels kKernels{
     .scores = {softmax, sigmoids, sqrt_softplus},
     .make_keys = make_keys,
     .top_k = top_k,
+    .activate = activate,
+    .activate_backward = activate_backward,
 };
 
 }  // namespace tokenyard::detail::simd::TOKENYARD_ISA

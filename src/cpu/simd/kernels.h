@@ -7,6 +7,8 @@
 
 #include <cstdint>
 
+#include "tokenyard/activation.h"
+
 namespace tokenyard::detail::simd {
 
 /// Arrays of float and of keys are read and written in whole vectors of up to this many.
@@ -38,6 +40,7 @@ struct RowKernels {
   void (*stream_scaled)(const void* x, double weight, void* out, int64_t width,
                         const void* upcoming);
   double (*dot)(const void* a, const void* b, int64_t width);
+  /// Fills the rest of the last vector with zeros.
   void (*to_floats)(const void* row, float* out, int64_t width);
   void (*from_floats)(const float* in, void* row, int64_t width);
 };
@@ -54,6 +57,13 @@ struct Kernels {
   /// The positions of the k best keys, best first and lower first. `scratch` has room for
   /// count + 1 and `ids` for k + 1.
   void (*top_k)(const uint32_t* keys, int count, int k, int32_t* scratch, int32_t* ids);
+
+  /// Overwrites `gate` with the activation.
+  void (*activate)(const Activation& activation, float* gate, const float* up, int count);
+  /// Overwrites `gate` and `up` with their gradients, and `grad` with the activation times
+  /// `weight`. Returns the weight's gradient.
+  float (*activate_backward)(const Activation& activation, float weight, float* gate, float* up,
+                             float* grad, int count);
 };
 
 namespace baseline {

@@ -5,6 +5,12 @@
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
+inline Ints lane_numbers() {
+  Ints numbers{};
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
 inline Floats splat(float value) { return value - Floats{}; }
 
 /// a * b + c, fused where that is one instruction. Not for sums of rows, which never fuse.

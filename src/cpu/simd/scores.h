@@ -6,12 +6,6 @@
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
-inline Ints lane_numbers() {
-  Ints numbers{};
-  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
-  return numbers;
-}
-
 inline float largest(const float* values, int count) {
   Floats best = splat(-__builtin_inff());
   for (int i = 0; i < count; i += kLanes) {
@@ -82,14 +76,14 @@ inline uint32_t threshold(const uint32_t* keys, int count, int k) {
 }
 
 inline void top_k(const uint32_t* keys, int count, int k, int32_t* scratch, int32_t* ids) {
-  const uint32_t least = threshold(keys, count, k);
+  const uint32_t least = count > 2 * kLanes ? threshold(keys, count, k) : 0;
   int32_t* experts = scratch;
   int found = 0;
   for (int expert = 0; expert < count; ++expert) {
     experts[found] = expert;
     found += keys[expert] >= least ? 1 : 0;
   }
-  if (found > 4 * k + kLanes) {  // many ties, for which counting would take too long
+  if (found > 4 * k + 2 * kLanes) {  // many ties, for which counting would take too long
     int size = 0;
     for (int i = 0; i < found; ++i) {
       if (size == k && keys[experts[i]] <= keys[ids[k - 1]]) continue;

@@ -1,0 +1,52 @@
+"""Generates text from an MoE model with transformers' own experts and with tokenyard's."""
+
+import argparse
+import time
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tokenyard
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "model", help="a name such as ibm-granite/granite-3.0-1b-a400m-instruct, or a folder"
+    )
+    parser.add_argument("--prompt", default="A mixture of experts is")
+    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    args = parser.parse_args()
+
+    tokenyard.hf.register()
+    on_gpu = torch.cuda.is_available() and tokenyard.build_info()["cuda_architectures"]
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            args.model, dtype=getattr(torch, args.dtype)
+        )
+    except OSError as error:
+        raise SystemExit(f"cannot load {args.model}: {error}") from None
+    if not any(hasattr(module, "is_concatenated") for module in model.modules()):
+        raise SystemExit(f"{args.model} has no experts that take a back end")
+    model.to("cuda" if on_gpu else "cpu")
+    prompt = tokenizer(args.prompt, return_tensors="pt").input_ids.to(model.device)
+
+    texts = []
+    for backend in model.config._experts_implementation, "tokenyard":
+        model.set_experts_implementation(backend)
+        model.generate(prompt, max_new_tokens=2, do_sample=False)  # warms up
+        start = time.perf_counter()
+        tokens = model.generate(prompt, max_new_tokens=args.tokens, do_sample=False)[0].tolist()
+        elapsed = time.perf_counter() - start
+        texts.append(tokenizer.decode(tokens))
+        print(f"{backend}: {len(tokens) - prompt.numel()} tokens in {elapsed:.2f} s\n{texts[-1]}\n")
+    print(
+        "The texts are the same." if texts[0] == texts[1] else "Rounding has made the texts differ."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""expert_mlp: its checks, and the choice of a path."""
+
+import math
+from collections.abc import Callable
+
+from torch import Tensor
+
+from tokenyard import _activation, _checks
+from tokenyard._activation import SWIGLU, Activation
+from tokenyard._fused_layer import fused_layer
+from tokenyard._linear import FLOATS, check_offsets, grouped_linear, operands
+from tokenyard._movement import combine, dispatch
+from tokenyard._plan import Plan, plan
+
+AnyActivation = Activation | Callable[[Tensor], Tensor]
+_OP = "expert_mlp"
+
+
+def _check_experts(
+    x: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    b_up: Tensor | None,
+    b_down: Tensor | None,
+    activation: AnyActivation,
+) -> None:
+    experts, up_width, hidden = w_up.shape
+    width = w_down.shape[2]
+    if isinstance(activation, Activation):
+        factor = 1 if activation.layout == "ungated" else 2
+        if up_width != factor * width:
+            raise ValueError(
+                f"{_OP}: w_up has shape {list(w_up.shape)}, but the layout {activation.layout!r} "
+                f"and w_down {list(w_down.shape)} make it {[experts, factor * width, hidden]}"
+            )
+    elif not callable(activation):
+        raise _checks.wrong_type(_OP, "activation", activation, "an Activation or a callable")
+    if experts == 0 or width == 0:
+        raise ValueError(
+            f"{_OP}: w_down has shape {list(w_down.shape)}, but E and I must be at least 1"
+        )
+    _checks.like(_OP, "w_down", w_down, (experts, hidden, width), "w_up", w_up)
+    _checks.like(_OP, "x", x, (*x.shape[:-1], hidden), "w_up", w_up)
+    if b_up is not None:
+        _checks.like(_OP, "b_up", b_up, (experts, up_width), "w_up", w_up)
+    if b_down is not None:
+        _checks.like(_OP, "b_down", b_down, (experts, hidden), "w_down", w_down)
+
+
+def _check_tokens(x: Tensor, slots: Tensor, weights: Tensor, add: Tensor | None) -> None:
+    given, routed = x.shape[:-1], slots.shape[:-1]
+    if slots.dim() == 0 or (
+        given != routed
+        and (min(len(given), len(routed)) > 1 or math.prod(given) != math.prod(routed))
+    ):
+        raise ValueError(
+            f"{_OP}: x has shape {list(x.shape)}, but routing has {list(slots.shape)} slots"
+        )
+    if slots.device != x.device:
+        raise ValueError(f"{_OP}: routing is on {slots.device}, but x is on {x.device}")
+    _checks.like(_OP, "weights", weights, slots.shape, "routing", slots)
+    if add is not None:
+        _checks.like(_OP, "add", add, x.shape, "x", x)
+    for name, tensor in ("weights", weights), ("add", add):
+        if tensor is not None and tensor.dtype not in FLOATS:
+            raise ValueError(f"{_OP}: {name} has dtype {tensor.dtype}, but must be a float")
+
+
+def expert_mlp(
+    x: Tensor,
+    routing: Tensor | Plan,
+    weights: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    activation: AnyActivation = SWIGLU,
+    *,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
+    add: Tensor | None = None,
+) -> Tensor:
+    """The whole expert layer: `y[t] = sum_j weights[t, j] * down_e(activation(up_e(x[t])))`.
+
+    For backward it saves its inputs, the plan and the pre-activation. On a GPU it waits for the
+    device, except in bfloat16 on Hopper and data-centre Blackwell.
+
+    Args:
+        x: `[..., H]` floats.
+        routing: expert ids `[..., k]`, of which any outside `[0, E)` is skipped, or a Plan.
+        weights: floats shaped like the ids, or like `plan.rows`.
+        w_up: `[E, 2I, H]`, or `[E, I, H]` if ungated. A transposed view costs no copy.
+        w_down: `[E, H, I]`, likewise.
+        activation: an `Activation`, or any function from `[R, 2I]` to `[R, I]`, which runs unfused.
+        b_up: optional `[E, 2I]`, or `[E, I]` if ungated.
+        b_down: optional `[E, H]`.
+        add: optional floats shaped like x, such as a shared expert's output, which join the sum.
+
+    Returns:
+        x's shape and dtype. Under autocast the matrix products run in the autocast dtype.
+
+    >>> x, ids, weights = torch.randn(5, 16), torch.randint(4, (5, 2)), torch.rand(5, 2)
+    >>> expert_mlp(x, ids, weights, torch.randn(4, 24, 16), torch.randn(4, 16, 12)).shape
+    torch.Size([5, 16])
+    """
+    _checks.dimensions(_OP, "w_up", w_up, "E", "2I", "H")
+    _checks.dimensions(_OP, "w_down", w_down, "E", "H", "I")
+    tokens, w_up, w_down, b_up, b_down = operands(
+        _OP, "x", x, w_up=w_up, w_down=w_down, b_up=b_up, b_down=b_down
+    )
+    _check_experts(x, w_up, w_down, b_up, b_down, activation)
+    if isinstance(routing, Plan):
+        check_offsets(_OP, routing, "w_up", w_up)
+    elif not isinstance(routing, Tensor):
+        raise _checks.wrong_type(_OP, "routing", routing, "expert ids or a Plan")
+    _check_tokens(x, routing.rows if isinstance(routing, Plan) else routing, weights, add)
+
+    # Under autocast, `add` must not be rounded to the narrower dtype.
+    early, late = (add, None) if tokens.dtype == x.dtype else (None, add)
+    seats = routing if isinstance(routing, Plan) else plan(routing, w_up.shape[0])
+    if isinstance(activation, Activation):
+        tensors = (
+            tokens,
+            weights,
+            w_up,
+            w_down,
+            b_up,
+            b_down,
+            seats.rows,
+            seats.sources,
+            seats.offsets,
+        )
+        out: Tensor = fused_layer(
+            early, *tensors, isinstance(routing, Plan), *_activation.arguments(activation)
+        )[0]
+    else:
+        rows = activation(grouped_linear(dispatch(tokens, seats), w_up, seats, b_up))
+        _checks.like(
+            _OP,
+            "activation's result",
+            rows,
+            (seats.sources.shape[0], w_down.shape[2]),
+            "w_down",
+            w_down,
+        )
+        rows = rows.where(seats.sources[:, None] >= 0, 0).to(tokens.dtype)
+        out = combine(grouped_linear(rows, w_down, seats, b_down), seats, weights, add=early)
+    if out.dim() != x.dim():
+        out = out.view(x.shape)
+    if late is not None:
+        out = out.float() + late
+    return out if out.dtype == x.dtype else out.to(x.dtype)
