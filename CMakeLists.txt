@@ -23,7 +23,7 @@ include(cmake/cuda.cmake)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-ffp-contract=off>")
 if(TOKENYARD_SANITIZE)
   add_compile_options(
-    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all>")
+    "$<$<COMPILE_LANGUAGE:CXX>:-O1;-fsanitize=address,undefined;-fno-sanitize-recover=all>")
   add_link_options(-fsanitize=address,undefined)
 endif()
 

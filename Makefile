@@ -11,7 +11,7 @@ CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMA
 CPP_FILES = $(shell find include src tests benchmarks examples \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-python test-cpp test-other-cpus bench bench-cpp lint format build clean
+.PHONY: demo test test-python test-cpp test-other-cpus bench bench-cpp lint format build cpp clean
 
 demo: build
 	python examples/round_trip.py
@@ -21,24 +21,26 @@ test: test-cpp test-python
 test-python: build $(VENV)/has-test
 	python -m pytest --quiet -n auto --maxprocesses 4
 
-test-cpp: build/tests/build.ninja
-	cmake --build build/tests
-	ctest --test-dir build/tests --output-on-failure --parallel 4
-	tests/cpp/check_install.sh build/install
+test-cpp: build/sanitized/build.ninja cpp
+	cmake --build build/sanitized
+	ctest --test-dir build/sanitized --output-on-failure --parallel 4
+	ctest --test-dir build/cpp --output-on-failure --tests-regex gpu
+	tests/cpp/check_install.sh build/cpp
 
 # Needs qemu-user, g++-aarch64-linux-gnu and googletest from Debian.
-test-other-cpus: $(VENV)/has-build
-	tests/cpp/check_other_cpus.sh build/other
+test-other-cpus: cpp
+	tests/cpp/check_other_cpus.sh build/cpp build/aarch64
 
 bench: build
 	python -m benchmarks $(ARGS)
 
-bench-cpp: $(VENV)/has-build
+bench-cpp: $(VENV)/has-tools
 	$(CONFIGURE) -B build/bench -DTOKENYARD_BENCHMARKS=ON -DTOKENYARD_CUDA=OFF
 	cmake --build build/bench
 	build/bench/benchmarks/cpp/kernels $(ARGS)
 
-lint: build build/tests/build.ninja $(VENV)/has-lint
+lint: build build/sanitized/build.ninja $(VENV)/has-lint
+	@cmake --build build/sanitized --target build.ninja >/dev/null
 	ruff check
 	ruff format --check
 	mypy
@@ -51,16 +53,22 @@ format: $(VENV)/has-lint
 	ruff format
 	@clang-format -i $(CPP_FILES)
 
-build: $(VENV)/has-build
+build: $(VENV)/has-tools $(VENV)/has-build
 	$(PIP) install --no-build-isolation --editable . -Cbuild-dir=build/python \
 		-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 
 clean:
 	rm -rf build
 
-build/tests/build.ninja: | $(VENV)/has-build
-	tools/get-googletest build/googletest
-	$(CONFIGURE) -B build/tests -DTOKENYARD_TESTS=ON -DTOKENYARD_SANITIZE=ON
+cpp: | build/googletest
+	$(CONFIGURE) -B build/cpp -DTOKENYARD_TESTS=ON -DTOKENYARD_EMULATOR=OFF
+	cmake --build build/cpp
+
+build/sanitized/build.ninja: | build/googletest
+	$(CONFIGURE) -B build/sanitized -DTOKENYARD_TESTS=ON -DTOKENYARD_SANITIZE=ON -DTOKENYARD_CUDA=OFF
+
+build/googletest: | $(VENV)/has-tools
+	tools/get-googletest $@
 
 $(VENV)/has-%: pyproject.toml | $(VENV)/has-pip
 	@echo "Installing the $* dependencies"

@@ -13,6 +13,8 @@ from tokenyard import _checks
 from tokenyard._operator import Gradients, bind
 from tokenyard._plan import Plan, check_plan
 
+_USUAL = (Tensor, type(None))
+
 
 def _fake_dispatch(x: Tensor, plan_rows: Tensor, sources: Tensor, weights: Tensor | None) -> Tensor:
     return x.new_empty(sources.shape[0], x.shape[-1])
@@ -97,6 +99,14 @@ combine_op = bind("combine", _fake_combine, _save_combine, _combine_backward)
 combine_backward_op = bind("combine_backward", _fake_both, _save_both, _both_backward)
 
 
+def _check_types(op: str, name: str, values: object, plan: object, **optional: object) -> None:
+    """The usual types skip this, as a call's Python time rivals a small kernel's."""
+    _checks.tensor(op, name, values)
+    check_plan(op, plan)
+    for key, value in optional.items():
+        _checks.optional_tensor(op, key, value)
+
+
 def dispatch(x: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
     """Copies each token to its rows of the expert-sorted buffer. Padding rows are zero.
 
@@ -112,9 +122,8 @@ def dispatch(x: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
     >>> dispatch(torch.tensor([[10.0], [20.0]]), p).tolist()
     [[10.0], [20.0], [20.0], [10.0]]
     """
-    _checks.tensor("dispatch", "x", x)
-    check_plan("dispatch", plan)
-    _checks.optional_tensor("dispatch", "weights", weights)
+    if not (type(x) is Tensor and type(plan) is Plan and type(weights) in _USUAL):
+        _check_types("dispatch", "x", x, plan, weights=weights)
     rows: Tensor = dispatch_op(x, plan.rows, plan.sources, weights)
     return rows
 
@@ -137,9 +146,9 @@ def combine(
     >>> combine(torch.tensor([[1.0], [2.0], [3.0], [4.0]]), p, torch.full((2, 2), 0.5)).tolist()
     [[2.5], [2.5]]
     """
-    _checks.tensor("combine", "rows", rows)
-    check_plan("combine", plan)
-    _checks.optional_tensor("combine", "weights", weights)
-    _checks.optional_tensor("combine", "add", add)
+    if not (
+        type(rows) is Tensor and type(plan) is Plan and type(weights) in _USUAL and add is None
+    ):
+        _check_types("combine", "rows", rows, plan, weights=weights, add=add)
     out: Tensor = combine_op(rows, plan.rows, plan.sources, weights, add)
     return out

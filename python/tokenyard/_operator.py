@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from tokenyard._library import translated
 
@@ -12,6 +14,9 @@ Gradients = tuple[torch.Tensor | None, ...]
 Save = Callable[[Any, tuple[Any, ...], Any], None]
 
 
+_ERRORS = (RuntimeError, ValueError, IndexError)
+_is_transforming = torch._C._are_functorch_transforms_active
+_any_requires_grad = torch._C._any_requires_grad
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _written_in_python: dict[str, Callable[..., Any]] = {}
 
@@ -41,17 +46,17 @@ def bind(
     if name in _written_in_python:
         bare = _direct(traced, _written_in_python[name])
     else:
-        bare = overloads.bare
-        torch.library.register_fake(bare, fake)
+        torch.library.register_fake(overloads.bare, fake)
+        bare = getattr(overloads.bare, "_op", overloads.bare)  # one Python call fewer
 
     def run(*args: Any) -> Any:
         try:
             return bare(*args)
-        except (RuntimeError, ValueError, IndexError) as error:
+        except _ERRORS as error:
             raise translated(error) from None
 
     if save is None or backward is None:
-        return lambda *args: traced(*args) if torch.compiler.is_compiling() else run(*args)
+        return lambda *args: traced(*args) if is_compiling() else run(*args)
 
     def run_and_save(ctx: Any, *args: Any) -> Any:
         output = run(*args)
@@ -65,15 +70,18 @@ def bind(
 
     def call(*args: Any) -> Any:
         in_forward_mode = forward_ad._current_level >= 0
-        if torch.compiler.is_compiling():
+        if is_compiling():
             if in_forward_mode:
                 raise NotImplementedError(f"tokenyard's {name} has no forward-mode derivative")
             return traced(*args)
-        if in_forward_mode or torch._C._are_functorch_transforms_active():
+        if in_forward_mode or _is_transforming():
             return transformable.apply(*args)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+        if is_grad_enabled() and _any_requires_grad(*args):
             return quick.apply(*args)
-        return run(*args)
+        try:  # this is `run`, without the cost of calling it
+            return bare(*args)
+        except _ERRORS as error:
+            raise translated(error) from None
 
     return call
 

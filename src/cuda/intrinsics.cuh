@@ -23,6 +23,14 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/// May come before await_inputs(). The value may then be out of date, so it can only feed a hint.
+/// It passes L1 by, where it would outlast the wait.
+__device__ __forceinline__ int32_t peek(const int32_t* address) {
+  int32_t value;
+  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(address));
+  return value;
+}
+
 /// A store that L2 should write back first.
 __device__ __forceinline__ void store_streaming(uint4* address, uint4 value) {
   __stcs(address, value);

@@ -31,6 +31,20 @@ struct SlotLists {
     if (job.weights.data != nullptr) prefetch_to_l2(address_of(job.weights, token));
   }
 
+  template <class Shape, class T, class Columns>
+  __device__ void prefetch_rows(const ReduceJob& job, int32_t token, const Columns& columns) const {
+#pragma unroll 4
+    for (int choice = 0; choice < lesser(routes.k, kReducePrefetchRows); ++choice) {
+      const int32_t row =
+          checked_index(peek(routes.rows + int64_t{token} * routes.k + choice), routes.num_rows);
+#pragma unroll
+      for (int v = 0; v < Shape::kVectors; ++v) {
+        if (row >= 0 && columns.later(v).any())
+          prefetch_to_l2(row_of<T>(job.rows, row) + columns.later(v).index(0));
+      }
+    }
+  }
+
   [[nodiscard]] __device__ SlotTerms terms(const ReduceJob& job, int32_t token) const {
     return {routes.rows + int64_t{token} * routes.k, token * job.weights.stride, routes.k,
             routes.num_rows};

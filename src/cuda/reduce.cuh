@@ -8,7 +8,8 @@
 namespace tokenyard::detail::cuda {
 
 /// Sums each token's rows. A thread owns a vector or two of one token. `Lists` says which rows
-/// those are: it has prefetch(job, token), and terms(job, token) for sum_rows.
+/// those are: it has terms(job, token) for sum_rows, and two kinds of hint. Only the first wave of
+/// blocks, which waits for the previous kernel, has time for the second.
 template <class T, bool kAligned, class Shape, class Lists>
 __global__ void __launch_bounds__(kRowThreads, Shape::kBlocksPerSm)
     reduce_kernel(ReduceJob job, Lists lists, Tiling tiling) {
@@ -17,6 +18,8 @@ __global__ void __launch_bounds__(kRowThreads, Shape::kBlocksPerSm)
                                      tiling.lane(), tiling.lanes(), job.out.cols);
   const bool active = token < job.out.rows && columns.any();
   if (active && tiling.lane() == 0) lists.prefetch(job, static_cast<int32_t>(token));
+  if (active && blockIdx.x < kBlocksToFillGpu / 2 * Shape::kBlocksPerSm && Shape::kBlocksPerSm > 1)
+    lists.template prefetch_rows<Shape, T>(job, static_cast<int32_t>(token), columns);
   await_inputs();
   if (!active) return;
   sum_rows<Shape>(job, columns, static_cast<int32_t>(token),

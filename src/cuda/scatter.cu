@@ -200,6 +200,10 @@ struct SortedLists {
     prefetch_to_l2(sorted.starts + token);
   }
 
+  /// The sort has not finished by then.
+  template <class Shape, class T, class Columns>
+  __device__ void prefetch_rows(const ReduceJob&, int32_t, const Columns&) const {}
+
   [[nodiscard]] __device__ SortedTerms terms(const ReduceJob& job, int32_t token) const {
     return {sorted.entries, job.weights.stride, static_cast<uint32_t>(sorted.starts[token]),
             static_cast<uint32_t>(sorted.starts[token + 1])};

@@ -35,6 +35,8 @@ using ReduceUnaligned = ReduceShape<4, 1, 1>;
 /// ...except in a grid of at most this many blocks, which waits on latency alone.
 using ReduceSmall = ReduceShape<8, 1, 1>;
 constexpr int kReduceSmallGrid = 512;
+/// Rows that the first wave of blocks fetches while the previous kernel drains.
+constexpr int kReducePrefetchRows = 4;
 
 /// A spread thread writes this many vectors of this many rows. Less is limited by the rate at which
 /// blocks start, and more scatters the writes over too many DRAM pages.

@@ -113,7 +113,8 @@ Call::Call(Name op, Name first_name, const Tensor& first) : op_(op), first_name_
   if (!first.defined()) fail(first_name, " is None, but must be a tensor");
   std::tie(device_type_, device_index_) = device_of(first);
   if (device_type_ == aoti_torch_device_type_cuda()) {
-    guard_.emplace(device_index_);
+    if (torch::stable::accelerator::getCurrentDeviceIndex() != device_index_)
+      guard_.emplace(device_index_);
     device_ = Cuda{current_stream(device_index_)};
   } else if (device_type_ == aoti_torch_device_type_cpu()) {
     device_ = Cpu{on_torch_threads};
@@ -125,7 +126,7 @@ Call::Call(Name op, Name first_name, const Tensor& first) : op_(op), first_name_
 void Call::check_tensor(Name name, const Tensor& tensor) const {
   if (!tensor.defined()) fail(name, " is None, but must be a tensor");
   const auto device = device_of(tensor);
-  if (device.first != device_type_ || (guard_ && device.second != device_index_)) {
+  if (device.first != device_type_ || (is_cuda() && device.second != device_index_)) {
     fail(name, " is on ", device_name(device), ", but ", first_name_, " is on ",
          device_name({device_type_, device_index_}));
   }
@@ -229,7 +230,8 @@ Output Call::empty(Shape shape, int32_t dtype) const {
   if (aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), dtype, device_type_,
                                device_index_, &handle) != AOTI_TORCH_SUCCESS) {
     throw std::runtime_error("OutOfMemoryError: " +
-                             detail::message(op_, guard_ ? "CUDA out of memory." : "out of memory.",
+                             detail::message(op_,
+                                             is_cuda() ? "CUDA out of memory." : "out of memory.",
                                              " Could not allocate a tensor of shape ", shape, "."));
   }
   const Tensor tensor(handle);

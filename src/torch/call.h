@@ -73,6 +73,7 @@ class Call {
   Scratch scratch(size_t bytes);
 
  private:
+  [[nodiscard]] bool is_cuda() const { return std::holds_alternative<Cuda>(device_); }
   void check_tensor(Name name, const Tensor& tensor) const;
   ConstMatrix view(Name name, const Tensor& tensor, size_t trailing);
   void expect_kind(Name name, const Tensor& tensor, bool floating) const;

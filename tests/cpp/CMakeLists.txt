@@ -13,10 +13,13 @@ list(FILTER test_sources EXCLUDE REGEX /cpu_test.cpp$)
 add_library(suite OBJECT ${test_sources} support/table.cpp)
 target_include_directories(suite PUBLIC . ../../include ../../src)
 target_link_libraries(suite PUBLIC GTest::gmock GTest::gtest_main)
-target_compile_options(suite PRIVATE -O1)  # builds several times faster
+# Most of the build's time would otherwise go to optimising and instrumenting test code.
+set(test_options -O0 -fno-sanitize=all)
+target_compile_options(suite PRIVATE ${test_options})
+set_source_files_properties(support/table.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
 add_executable(host_tests support/host.cpp cpu_test.cpp)
-target_compile_options(host_tests PRIVATE -O1)
+target_compile_options(host_tests PRIVATE ${test_options})
 if(TOKENYARD_EMULATOR)
   file(GLOB kernels CONFIGURE_DEPENDS ../../src/cuda/*.cu)
   set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)

@@ -1,11 +1,9 @@
 #!/bin/sh
-# Installs the library, then builds and runs the examples against that, away from the source tree.
+# Installs the given build, then builds and runs the examples against that, away from the source tree.
 set -eu
 build=$1
 outside=$(mktemp -d)
 trap 'rm -rf "$outside"' EXIT
-cmake -S . -B "$build" -G Ninja --log-level=WARNING
-cmake --build "$build"
 cmake --install "$build" --prefix "$outside/first" >/dev/null
 mv "$outside/first" "$outside/prefix"
 cp -r examples/cpp "$outside/source"

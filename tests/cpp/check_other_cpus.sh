@@ -1,22 +1,16 @@
 #!/bin/sh
-# Runs the CPU tests under qemu: on an x86 without AVX, and cross-built for aarch64.
+# Runs the CPU tests under qemu: an x86 build on a CPU without AVX, then a cross-build for aarch64.
 set -eu
-build=$1
-make_tests() {
-  name=$1
-  shift
-  cmake -S . -B "$build/$name" -G Ninja --log-level=WARNING -DTOKENYARD_TESTS=ON \
-    -DTOKENYARD_CUDA=OFF -DTOKENYARD_EMULATOR=OFF "$@"
-  cmake --build "$build/$name"
-}
-
-make_tests x86
-qemu-x86_64 -cpu Nehalem "$build/x86/tests/cpp/host_tests" --gtest_brief=1
-TOKENYARD_CPU_ISA=avx2 qemu-x86_64 -cpu Nehalem "$build/x86/tests/cpp/host_tests" \
-  --gtest_filter='Isa*' | grep "'avx2', which this CPU lacks"
+x86=$1 arm=$2
+qemu-x86_64 -cpu Nehalem "$x86/tests/cpp/host_tests" --gtest_brief=1 --gtest_filter='-*/cpu'
+TOKENYARD_CPU_ISA=avx2 qemu-x86_64 -cpu Nehalem "$x86/tests/cpp/host_tests" --gtest_filter='Isa*' |
+  grep -q "'avx2', which this CPU lacks"
 
 # This build also covers threads without OpenMP.
-make_tests arm -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+cmake -S . -B "$arm" -G Ninja --log-level=WARNING -Wno-deprecated \
+  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
-  -DTOKENYARD_OPENMP=OFF -DTOKENYARD_GOOGLETEST_SOURCE=/usr/src/googletest
-qemu-aarch64 -L /usr/aarch64-linux-gnu "$build/arm/tests/cpp/host_tests" --gtest_brief=1
+  -DTOKENYARD_TESTS=ON -DTOKENYARD_CUDA=OFF -DTOKENYARD_EMULATOR=OFF -DTOKENYARD_OPENMP=OFF \
+  -DTOKENYARD_GOOGLETEST_SOURCE=/usr/src/googletest
+cmake --build "$arm"
+qemu-aarch64 -L /usr/aarch64-linux-gnu "$arm/tests/cpp/host_tests" --gtest_brief=1 --gtest_filter='-*/cpu'

@@ -20,6 +20,8 @@ inline void prefetch_to_l2(const void* address) {
   [[maybe_unused]] const char byte = *static_cast<const volatile char*>(address);
 }
 
+inline int32_t peek(const int32_t* address) { return *address; }
+
 inline void store_streaming(uint4* address, uint4 value) { *address = value; }
 
 inline uint32_t ballot(bool vote) {
