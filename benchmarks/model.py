@@ -1,6 +1,7 @@
 """A few layers of Qwen3-30B-A3B, with random weights, under each experts back end. Needs a GPU."""
 
 import argparse
+import time
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import tokenyard
 from benchmarks import timing
 
 BACKENDS = "grouped_mm", "tokenyard"
+NEW_TOKENS = 64
 
 
 def build(layers: int) -> Any:
@@ -45,6 +47,16 @@ def train(model: Any, batch: torch.Tensor) -> str:
     return f"{elapsed / 1e3:7.1f} ms a step, {peak:5.1f} GiB at peak"
 
 
+def generate(model: Any, prompt: torch.Tensor) -> str:
+    """Given grouped_mm, `generate` itself switches to batched_mm for decoding."""
+    rates = []
+    for count in 4, NEW_TOKENS, NEW_TOKENS:
+        start = time.perf_counter()
+        model.generate(prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count).tolist()
+        rates.append(count / (time.perf_counter() - start))
+    return f"generates {max(rates):.0f} tokens/s"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.model", description=__doc__)
     parser.add_argument("--layers", type=int, default=4)
@@ -58,7 +70,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, {args.layers} layers, {batch.numel()} tokens")
     for backend in BACKENDS:
         model.set_experts_implementation(backend)
-        print(f"{backend:11}{train(model, batch)}", flush=True)
+        print(f"{backend:11}{train(model, batch)}, {generate(model, batch[:1, :16])}", flush=True)
 
 
 if __name__ == "__main__":

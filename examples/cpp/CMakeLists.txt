@@ -6,6 +6,9 @@ find_package(tokenyard REQUIRED)
 add_executable(on_cpu on_cpu.cpp)
 target_link_libraries(on_cpu PRIVATE tokenyard::tokenyard)
 
+add_executable(decode decode.cpp)
+target_link_libraries(decode PRIVATE tokenyard::tokenyard)
+
 if(tokenyard_HAS_CUDA)
   add_executable(on_cuda on_cuda.cpp)  # calling the library needs no nvcc
   target_link_libraries(on_cuda PRIVATE tokenyard::tokenyard CUDA::cudart_static)

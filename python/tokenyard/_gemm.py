@@ -23,7 +23,7 @@ def _has_grouped_kernel(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
-def _is_grouped(rows: Tensor) -> bool:
+def is_grouped(rows: Tensor) -> bool:
     """Whether one launch does all experts. Otherwise a loop does, which waits for the offsets."""
     return rows.dtype == torch.bfloat16 and _has_grouped_kernel(rows.device)
 
@@ -66,7 +66,7 @@ def multiply(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     shape = rows.shape[0], weight.shape[1]
     if rows.numel() == 0 or weight.numel() == 0:
         return rows.new_zeros(shape)
-    if not _is_grouped(rows):
+    if not is_grouped(rows):
         out = rows.new_empty(shape)
         for expert, segment in _segments(offsets, shape[0]):
             torch.mm(rows[segment], weight[expert].T, out=out[segment])
@@ -86,7 +86,7 @@ def weight_gradient(grad: Tensor, rows: Tensor, offsets: Tensor, like: Tensor) -
         return weight_gradient(rows, grad, offsets, like.mT).mT
     if grad.numel() == 0 or rows.numel() == 0:
         return rows.new_zeros(like.shape)
-    if _is_grouped(rows):
+    if is_grouped(rows):
         left, right = _aligned(grad, 1).T, _aligned(rows, 1)
         parts = [
             functional.grouped_mm(left, right, offs=ends)[min(start, 1) :]
@@ -113,4 +113,4 @@ def empty_gradient(like: Tensor) -> Tensor:
 
 def safe_offsets(offsets: Tensor, rows: Tensor, num_rows: int) -> Tensor:
     """Offsets from a plan that may be hand-made, kept within the rows without waiting for them."""
-    return offsets.clamp(0, num_rows).cummax(0).values if _is_grouped(rows) else offsets
+    return offsets.clamp(0, num_rows).cummax(0).values if is_grouped(rows) else offsets

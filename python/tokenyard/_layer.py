@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from tokenyard import _activation, _checks
 from tokenyard._activation import SWIGLU, Activation
+from tokenyard._decode import decode, has_few_tokens, infer
 from tokenyard._fused_layer import fused_layer
 from tokenyard._linear import FLOATS, check_offsets, grouped_linear, operands
 from tokenyard._movement import combine, dispatch
@@ -14,6 +17,7 @@ from tokenyard._plan import Plan, plan
 
 AnyActivation = Activation | Callable[[Tensor], Tensor]
 _OP = "expert_mlp"
+_USUAL_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
 def _check_experts(
@@ -66,6 +70,53 @@ def _check_tokens(x: Tensor, slots: Tensor, weights: Tensor, add: Tensor | None)
             raise ValueError(f"{_OP}: {name} has dtype {tensor.dtype}, but must be a float")
 
 
+def _wants_grad(tensors: tuple[Any, ...]) -> bool:
+    """An exported program may be given inputs that do."""
+    return torch.is_grad_enabled() and (
+        torch.compiler.is_exporting()
+        or any(isinstance(t, Tensor) and t.requires_grad for t in tensors)
+    )
+
+
+def _is_plain_decoding(tensors: tuple[Any, ...]) -> bool:
+    """Whether to skip the checks here, which take longer than a decoding step, for C++'s."""
+    if torch.compiler.is_compiling() or not _USUAL_TYPES.issuperset(map(type, tensors)):
+        return False
+    x, ids, _, w_up = tensors[:4]
+    return (
+        not (x is None or ids is None or w_up is None or _wants_grad(tensors))
+        and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+        and not any(t is not None and t.is_meta for t in tensors)
+        and has_few_tokens(x, ids, w_up)
+    )
+
+
+def _plan_of(routing: Tensor | Plan, w_up: Tensor) -> Plan:
+    return routing if isinstance(routing, Plan) else plan(routing, w_up.shape[0])
+
+
+def _unfused(
+    x: Tensor,
+    seats: Plan,
+    weights: Tensor,
+    experts: tuple[Any, ...],
+    activation: Callable[[Tensor], Tensor],
+    add: Tensor | None,
+) -> Tensor:
+    w_up, w_down, b_up, b_down = experts
+    rows = activation(grouped_linear(dispatch(x, seats), w_up, seats, b_up))
+    _checks.like(
+        _OP,
+        "activation's result",
+        rows,
+        (seats.sources.shape[0], w_down.shape[2]),
+        "w_down",
+        w_down,
+    )
+    rows = rows.where(seats.sources[:, None] >= 0, 0).to(x.dtype)
+    return combine(grouped_linear(rows, w_down, seats, b_down), seats, weights, add=add)
+
+
 def expert_mlp(
     x: Tensor,
     routing: Tensor | Plan,
@@ -81,7 +132,8 @@ def expert_mlp(
     """The whole expert layer: `y[t] = sum_j weights[t, j] * down_e(activation(up_e(x[t])))`.
 
     For backward it saves its inputs, the plan and the pre-activation. On a GPU it waits for the
-    device, except in bfloat16 on Hopper and data-centre Blackwell.
+    device, except in bfloat16 on Hopper and data-centre Blackwell. With ids, few tokens and no
+    gradient wanted, it takes a path that never waits, and may differ in the last bits.
 
     Args:
         x: `[..., H]` floats.
@@ -101,6 +153,14 @@ def expert_mlp(
     >>> expert_mlp(x, ids, weights, torch.randn(4, 24, 16), torch.randn(4, 16, 12)).shape
     torch.Size([5, 16])
     """
+    tensors = x, routing, weights, w_up, w_down, b_up, b_down, add
+    if isinstance(activation, Activation) and _is_plain_decoding(tensors):
+        try:
+            out: Tensor = decode(*tensors, *_activation.arguments(activation))
+            return out
+        except ValueError:
+            pass  # the checks below say what is wrong, in the same words for every batch size
+
     _checks.dimensions(_OP, "w_up", w_up, "E", "2I", "H")
     _checks.dimensions(_OP, "w_down", w_down, "E", "H", "I")
     tokens, w_up, w_down, b_up, b_down = operands(
@@ -115,34 +175,17 @@ def expert_mlp(
 
     # Under autocast, `add` must not be rounded to the narrower dtype.
     early, late = (add, None) if tokens.dtype == x.dtype else (None, add)
-    seats = routing if isinstance(routing, Plan) else plan(routing, w_up.shape[0])
-    if isinstance(activation, Activation):
-        tensors = (
-            tokens,
-            weights,
-            w_up,
-            w_down,
-            b_up,
-            b_down,
-            seats.rows,
-            seats.sources,
-            seats.offsets,
-        )
-        out: Tensor = fused_layer(
-            early, *tensors, isinstance(routing, Plan), *_activation.arguments(activation)
-        )[0]
+    experts = w_up, w_down, b_up, b_down
+    if not isinstance(activation, Activation):
+        out = _unfused(tokens, _plan_of(routing, w_up), weights, experts, activation, early)
+    elif isinstance(routing, Tensor) and not _wants_grad(tensors):
+        out = infer(tokens, routing, weights, *experts, early, *_activation.arguments(activation))
     else:
-        rows = activation(grouped_linear(dispatch(tokens, seats), w_up, seats, b_up))
-        _checks.like(
-            _OP,
-            "activation's result",
-            rows,
-            (seats.sources.shape[0], w_down.shape[2]),
-            "w_down",
-            w_down,
-        )
-        rows = rows.where(seats.sources[:, None] >= 0, 0).to(tokens.dtype)
-        out = combine(grouped_linear(rows, w_down, seats, b_down), seats, weights, add=early)
+        seats = _plan_of(routing, w_up)
+        by_plan = seats.rows, seats.sources, seats.offsets, isinstance(routing, Plan)
+        out = fused_layer(
+            early, tokens, weights, *experts, *by_plan, *_activation.arguments(activation)
+        )[0]
     if out.dim() != x.dim():
         out = out.view(x.shape)
     if late is not None:

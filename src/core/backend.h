@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/arena.h"
+#include "core/decode_jobs.h"
 #include "core/jobs.h"
 #include "core/layer_jobs.h"
 #include "core/routing.h"
@@ -49,6 +50,9 @@ void activate_backward(const Cpu&, const ActivateJob& job);
 void activate_backward(const Cuda&, const ActivateJob& job);
 void zero_empty_experts(const Cpu&, const int32_t* offsets, const Matrix& per_expert);
 void zero_empty_experts(const Cuda&, const int32_t* offsets, const Matrix& per_expert);
+
+void product(const Cpu&, const ProductJob& job);
+void product(const Cuda&, const ProductJob& job);
 
 size_t cumsum_bytes(const Cpu&, int64_t rows, int64_t cols);
 size_t cumsum_bytes(const Cuda&, int64_t rows, int64_t cols);

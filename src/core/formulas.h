@@ -13,6 +13,8 @@ namespace tokenyard::detail {
 constexpr auto kIdentity =
     static_cast<Activation::Kind>(static_cast<int>(Activation::Kind::kRelu2) + 1);
 
+constexpr Activation kNoActivation{.kind = kIdentity, .layout = Activation::Layout::kUngated};
+
 template <class Math>
 class Formulas {
  public:

@@ -18,8 +18,7 @@ ActivateJob job_of(const ConstMatrix& pre, const Plan& plan, const std::optional
                    const std::optional<RowBias>& bias, const Matrix& out) {
   const Routes routes = kCheck.routes(plan);
   kCheck.floats("the pre-activation", pre);
-  const Activation activation =
-      given.value_or(Activation{.kind = kIdentity, .layout = Activation::Layout::kUngated});
+  const Activation activation = given.value_or(kNoActivation);
   const int64_t width = given ? kCheck.width(activation, pre.cols) : pre.cols;
   kCheck.shape("the pre-activation", pre, routes.num_rows, pre.cols, "one per row of the plan");
   check_like("the activation", out, pre.dtype, pre.rows, width);

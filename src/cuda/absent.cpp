@@ -28,6 +28,7 @@ void backend::scatter(const Cuda&, const ReduceJob&, const IdSequence&, Arena) {
 void backend::activate(const Cuda&, const ActivateJob&) { refuse(); }
 void backend::activate_backward(const Cuda&, const ActivateJob&) { refuse(); }
 void backend::zero_empty_experts(const Cuda&, const int32_t*, const Matrix&) { refuse(); }
+void backend::product(const Cuda&, const ProductJob&) { refuse(); }
 size_t backend::cumsum_bytes(const Cuda&, int64_t, int64_t) { refuse(); }
 void backend::cumsum(const Cuda&, const CumsumJob&, Arena) { refuse(); }
 void backend::plan_from_seats(const Cuda&, const SeatsJob&) { refuse(); }

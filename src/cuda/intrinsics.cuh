@@ -97,6 +97,22 @@ __device__ __forceinline__ T narrow(Sum<T> value) {
   }
 }
 
+/// sums += a [16, 16] times b [16, 8], in 16-bit T, held across the warp as mma.m16n8k16 has them.
+template <class T>
+__device__ __forceinline__ void mma(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
+#define TOKENYARD_MMA(type)                                                           \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, Half>) {
+    TOKENYARD_MMA("f16");
+  } else {
+    TOKENYARD_MMA("bf16");
+  }
+#undef TOKENYARD_MMA
+}
+
 /// Rounds two sums to a 16-bit type in one instruction.
 template <class T>
 __device__ __forceinline__ uint32_t narrow_pair(float low, float high) {

@@ -90,6 +90,14 @@ constexpr int kKeepThreads = 512;
 /// A warp per token. Small blocks spread a decoding step's few tokens over many multiprocessors.
 constexpr int kRouteThreads = 128;
 
+// decode ------------------------------------------------------------------------------------------
+
+constexpr int kProductThreads = 128;
+constexpr int kProductBlocksPerSm = 4;
+/// Loads from each row of weights that a lane has in flight. Longer runs beat more resident warps.
+constexpr int kProductVectors = 4;
+constexpr int kGroupingThreads = 512;
+
 // cumsum ------------------------------------------------------------------------------------------
 
 constexpr int kCumsumThreads = 256;

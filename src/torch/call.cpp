@@ -192,6 +192,21 @@ ConstMatrix Call::integer_column(Name name, const Tensor& tensor) {
   return view(name, tensor, 0);
 }
 
+ExpertLinear Call::stacked(Name name, const Tensor& tensor) {
+  expect_kind(name, tensor, true);
+  expect_dimensions(name, tensor, 3);
+  check_tensor(name, tensor);
+  const Shape sizes = shape_of(tensor);
+  const auto strides = tensor.strides();
+  const DType type = library_dtype(dtype_of(tensor));
+  if (strides[2] == 1)
+    return {{tensor.const_data_ptr(), type, sizes[1], sizes[2], strides[1]}, strides[0]};
+  if (strides[1] == 1)
+    return {{tensor.const_data_ptr(), type, sizes[2], sizes[1], strides[2]}, strides[0], true};
+  const Tensor& dense = temporaries_.emplace_back(torch::stable::contiguous(tensor));
+  return {{dense.const_data_ptr(), type, sizes[1], sizes[2]}, sizes[1] * sizes[2]};
+}
+
 std::span<int32_t> Call::array(Name name, const Tensor& tensor) {
   ConstMatrix values = view(name, tensor, 1);
   if (values.dtype != DType::kInt32) {

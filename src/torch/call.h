@@ -62,6 +62,8 @@ class Call {
   /// A tensor of one dimension, as [n, 1].
   ConstMatrix float_column(Name name, const Tensor& tensor);
   ConstMatrix integer_column(Name name, const Tensor& tensor);
+  /// `[E, out, in]` floats. It copies only if neither of the last two dimensions is dense.
+  ExpertLinear stacked(Name name, const Tensor& tensor);
   /// A dense int32 tensor. The library does not write to the arrays of a plan that it is given.
   std::span<int32_t> array(Name name, const Tensor& tensor);
 

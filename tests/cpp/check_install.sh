@@ -10,4 +10,5 @@ cp -r examples/cpp "$outside/source"
 cmake -S "$outside/source" -B "$outside/build" -G Ninja --log-level=WARNING -DCMAKE_PREFIX_PATH="$outside/prefix"
 cmake --build "$outside/build"
 "$outside/build/on_cpu"
+"$outside/build/decode"
 if [ -x "$outside/build/on_cuda" ] && nvidia-smi -L >/dev/null 2>&1; then "$outside/build/on_cuda"; fi

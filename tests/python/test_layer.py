@@ -81,7 +81,7 @@ def test_more_experts_than_one_grouped_gemm_takes(device):
 
 def test_the_grouped_gemm_path_pads_and_batches(monkeypatch):
     """PyTorch's grouped GEMM also runs on the CPU, where it is no faster than the loop."""
-    monkeypatch.setattr(_gemm, "_is_grouped", lambda rows: True)
+    monkeypatch.setattr(_gemm, "is_grouped", lambda rows: True)
     monkeypatch.setattr(_gemm, "_MOST_GROUPS", 3)
     assert_right(*problem(hidden=65, width=11))
 
@@ -193,9 +193,9 @@ def test_both_passes_replay_in_a_graph():
 @pytest.mark.parametrize(
     ("position", "change", "words"),
     [
-        (0, lambda t: t[:, :60], r"x has shape \[70, 60\]"),
-        (0, lambda t: t[:60], "but routing has"),
-        (1, lambda t: t[:, :2], r"weights has shape \[70, 2\]"),
+        (0, lambda t: t[:, :60], r"x has shape \[\d+, 60\]"),
+        (0, lambda t: t[:4], "but routing has"),
+        (1, lambda t: t[:, :2], r"weights has shape \[\d+, 2\]"),
         (2, lambda t: t[:, :32], r"w_up has shape \[8, 32, 64\]"),
         (2, lambda t: t.half(), "w_up has dtype torch.float16, but x has torch.float32"),
         (3, lambda t: t[:7], r"w_down has shape \[7, 64, 32\]"),
@@ -204,8 +204,9 @@ def test_both_passes_replay_in_a_graph():
         (6, lambda t: t.int(), "add has dtype torch.int32"),
     ],
 )
-def test_misuse_is_named(position, change, words):
-    ids, tensors = problem()
+@pytest.mark.parametrize("tokens", [5, 70])
+def test_misuse_is_named(tokens, position, change, words):
+    ids, tensors = problem(tokens)
     tensors[position] = change(tensors[position])
     with pytest.raises(ValueError, match=words):
         layer(ty, ids)(*tensors)

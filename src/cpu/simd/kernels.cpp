@@ -2,18 +2,26 @@
 
 #include "cpu/simd/activation.h"
 #include "cpu/simd/floats.h"
+#include "cpu/simd/products.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/scores.h"
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
 template <class Format>
-constexpr RowKernels kRowKernels{sum<Format>, scale<Format>,     stream_scaled<Format>,
-                                 dot<Format>, to_floats<Format>, from_floats<Format>};
+constexpr RowKernels row_kernels() {
+  RowKernels kernels{sum<Format>, scale<Format>,     stream_scaled<Format>,
+                     dot<Format>, to_floats<Format>, from_floats<Format>};
+  if constexpr (sizeof(typename Format::Element) <= 4) {
+    kernels.multiply = multiply<Format>;
+    kernels.multiply_transposed = multiply_transposed<Format>;
+  }
+  return kernels;
+}
 
 constexpr Kernels kKernels{
-    .rows = {kRowKernels<Float16>, kRowKernels<BFloat16>, kRowKernels<Float32>,
-             kRowKernels<Float64>},
+    .rows = {row_kernels<Float16>(), row_kernels<BFloat16>(), row_kernels<Float32>(),
+             row_kernels<Float64>()},
     .stream_bytes = stream_bytes,
     .fence = fence,
     .scores = {softmax, sigmoids, sqrt_softplus},

@@ -30,6 +30,19 @@ struct SumArgs {
   void* out;           // null to leave the sums in `carry`
 };
 
+/// out[i][o] = the dot product of in[i] with output o's weights.
+struct ProductArgs {
+  static constexpr int kMostInputs = 8;
+
+  const void* weight;
+  int64_t stride;
+  int outputs;
+  int64_t depth;
+  int count;
+  const void* in[kMostInputs];
+  float* out[kMostInputs];
+};
+
 /// For rows of one float type.
 struct RowKernels {
   void (*sum)(const SumArgs& args);
@@ -43,6 +56,9 @@ struct RowKernels {
   /// Fills the rest of the last vector with zeros.
   void (*to_floats)(const void* row, float* out, int64_t width);
   void (*from_floats)(const float* in, void* row, int64_t width);
+  /// For [out, in] and for [in, out] weights. Null for float64.
+  void (*multiply)(const ProductArgs& args) = nullptr;
+  void (*multiply_transposed)(const ProductArgs& args) = nullptr;
 };
 
 struct Kernels {

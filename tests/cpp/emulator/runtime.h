@@ -33,7 +33,7 @@ inline int __ffs(int bits) {
   return bits == 0 ? 0 : std::countr_zero(static_cast<uint32_t>(bits)) + 1;
 }
 inline void atomicOr(uint32_t* word, uint32_t bits) { *word |= bits; }
-inline void atomicAdd(int32_t* word, int32_t value) { *word += value; }
+inline int32_t atomicAdd(int32_t* word, int32_t value) { return (*word += value) - value; }
 inline void atomicMax(int32_t* word, int32_t value) { *word = *word < value ? value : *word; }
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 

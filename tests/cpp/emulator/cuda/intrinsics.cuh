@@ -67,6 +67,22 @@ S add_product(S sum, S a, S b) {
 }
 
 template <class T>
+void mma(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
+  const auto gather = [](uint32_t low, uint32_t high) {
+    return emulator::WarpValues(emulator::exchange(low | uint64_t{high} << 32));
+  };
+  const emulator::WarpValues rows[] = {gather(a.x, a.z), gather(a.y, a.w)};
+  const emulator::WarpValues columns = gather(b0, b1);
+  const auto at = [](const emulator::WarpValues& values, uint32_t line, uint32_t depth) {
+    return widen(T{static_cast<uint16_t>(values[line * 4 + depth / 4] >> depth % 4 * 16)});
+  };
+  const uint32_t lane = threadIdx.x % 32;
+  for (uint32_t i = 0; i < 64; ++i)
+    sums[i / 16] +=
+        at(rows[i / 32], lane / 4, i % 16) * at(columns, lane % 4 * 2 + i / 16 % 2, i % 16);
+}
+
+template <class T>
 uint32_t narrow_pair(float low, float high) {
   return narrow<T>(low).bits | uint32_t{narrow<T>(high).bits} << 16;
 }
