@@ -40,7 +40,8 @@ def _aligned(tensor: Tensor, matrix_dims: int) -> Tensor:
     ):
         return tensor
     padded = tensor.new_zeros(*tensor.shape[:-matrix_dims], *(n + -n % _ALIGNMENT for n in sizes))
-    padded[(..., *(slice(n) for n in sizes))] = tensor
+    corner = padded[..., : sizes[-1]]
+    (corner[:, : sizes[0]] if matrix_dims == 2 else corner).copy_(tensor)
     return padded
 
 

@@ -41,14 +41,12 @@ _confirmed: dict[tuple[Any, Activation], bool] = {}
 
 
 def _kind_of(module: Any) -> Any:
-    function = getattr(module, "act_fn", None)
+    function: Any = getattr(module, "act_fn", None)
     if function is torch.nn.functional.silu:
         return "silu"
-    kind = _KINDS.get(type(function))
-    is_altered = kind is not None and (
-        function._forward_hooks or function._forward_pre_hooks or "forward" in function.__dict__
-    )  # type: ignore[union-attr]
-    return None if is_altered else kind
+    if type(function) not in _KINDS or function._forward_hooks or function._forward_pre_hooks:
+        return None
+    return None if "forward" in function.__dict__ else _KINDS[type(function)]
 
 
 def _confirm(module: Any, activation: Activation) -> bool:
