@@ -10,7 +10,7 @@ from tokenyard._fused_layer import fused_layer
 from tokenyard._operator import bind_final, define
 from tokenyard._plan import plan
 
-# Slots per expert, on average, up to which streaming wins. docs/performance.md has the measurements.
+# Slots per expert, on average, up to which streaming wins. See docs/performance.md.
 _BEATS_GROUPED_GEMM = 3
 _BEATS_GEMM_LOOP = 8
 # A decoding batch never takes a path that waits for the GPU.

@@ -83,29 +83,12 @@ struct GateAndUp {
   }
 };
 
-/// Fetches the start of a warp's share of a row, while it finds out whether the row is live. The
-/// row is `runs` runs of equal length, which `parts` warps share.
-template <class T>
-__device__ void prefetch_row(const ConstMatrix& matrix, uint32_t row, int runs, uint32_t part,
-                             uint32_t parts) {
-  const int64_t length = runs == 2 ? matrix.cols / 2 : matrix.cols;
-  Columns<T, true> columns(part, static_cast<int>(threadIdx.x % kWarp), kWarp,
-                           row < matrix.rows ? length : 0);
-  for (int strip = 0; strip < kActivateStrips && columns.any();
-       ++strip, columns = columns.later(static_cast<int>(parts))) {
-    prefetch_to_l2(row_of<T>(matrix, row) + columns.index(0));
-    if (runs == 2) prefetch_to_l2(row_of<T>(matrix, row) + length + columns.index(0));
-  }
-}
-
 /// `parts` warps share a row, and each takes every `parts`-th strip of it.
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kRowThreads) activate_kernel(ActivateJob job, uint32_t parts) {
   using S = Span<T, kAligned>;
   const uint32_t row = blockIdx.x / parts * kRowsPerBlock + threadIdx.x / kWarp;
   const Formulas<ScalarMath<Sum<T>>> formulas(job.activation);
-  prefetch_row<T>(job.pre, row, job.activation.layout == Layout::kUngated ? 1 : 2,
-                  blockIdx.x % parts, parts);
   await_inputs();
   if (row >= job.out.rows) return;
   const bool is_live = job.slot(static_cast<int32_t>(row)) >= 0;
@@ -135,8 +118,6 @@ __global__ void __launch_bounds__(kRowThreads) activate_backward_kernel(Activate
   const auto row = static_cast<uint32_t>(grid_index() / kWarp);
   const Formulas<ScalarMath<Sum<T>>> formulas(job.activation);
   const int32_t k = job.routes.k;
-  prefetch_row<T>(job.pre, row, job.activation.layout == Layout::kUngated ? 1 : 2, 0, 1);
-  prefetch_row<T>(job.grad, row, 1, 0, 1);
   await_inputs();
   if (grid_index() < int64_t{job.routes.num_tokens} * k) {
     const auto own = static_cast<int32_t>(grid_index());
