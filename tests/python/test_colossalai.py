@@ -1,3 +1,6 @@
+import sys
+import types
+
 import pytest
 import torch
 
@@ -48,6 +51,15 @@ def test_cumsum(device, dtype, shape):
     expected = mask.cumsum(0) - 1
     got = colossalai.moe_cumsum(mask, use_kernel=True), colossalai.moe_cumsum(mask)
     assert_all_equal(got, [expected.int(), expected])
+
+
+def test_install_replaces_the_kernels_and_the_wrappers(monkeypatch):
+    operation = types.ModuleType("colossalai.moe._operation")
+    monkeypatch.setitem(sys.modules, operation.__name__, operation)
+    colossalai.install()
+    assert operation.MOE_KERNEL.cumsum_sub_one(torch.ones(2, 1).int()).tolist() == [[0], [1]]
+    for name in "MoeDispatch", "MoeCombine", "moe_cumsum":
+        assert getattr(operation, name) is getattr(colossalai, name)
 
 
 def test_compiles():

@@ -127,6 +127,24 @@ def test_leading_dimensions_and_checkpointing(device):
         )
 
 
+def test_an_exported_layer_keeps_its_gradients():
+    ids, tensors = problem(5)
+
+    class Layer(torch.nn.Module):
+        def forward(self, *tensors):
+            return layer(ty, ids)(*tensors)
+
+    exported = torch.export.export(Layer(), tuple(tensors)).module()
+    assert_matches(exported, layer(reference, ids), *tensors, tolerance=2e-5)
+
+
+@pytest.mark.parametrize("tokens", [5, 70])
+def test_forward_mode_raises(tokens):
+    ids, (x, *rest) = problem(tokens)
+    with pytest.raises(NotImplementedError):
+        torch.func.jvp(lambda x: layer(ty, ids)(x, *rest), (x,), (x,))
+
+
 def test_autocast_keeps_the_dtypes_and_the_residual(device):
     ids, tensors = problem()
 
