@@ -10,12 +10,11 @@
 namespace tokenyard::test {
 
 inline std::vector<Activation> every_activation() {
-  std::vector<Activation> all;
+  std::vector<Activation> all(16);  // the last is the default
   for (int i = 0; i < 15; ++i) {
-    all.push_back({static_cast<Activation::Kind>(i / 3), static_cast<Activation::Layout>(i % 3),
-                   1.702, 0.7, 1});
+    all[i] = {static_cast<Activation::Kind>(i / 3), static_cast<Activation::Layout>(i % 3), 1.702,
+              0.7, 1};
   }
-  all.emplace_back();
   return all;
 }
 

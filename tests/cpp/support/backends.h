@@ -40,9 +40,11 @@ class OnEachBackend : public testing::TestWithParam<Backend> {
   static const Device& device() { return GetParam().device; }
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name
 #define TOKENYARD_SUITE(Suite)                                     \
   using Suite = OnEachBackend;                                     \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(backends()), \
                            testing::PrintToStringParamName())
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace tokenyard::test
