@@ -15,7 +15,6 @@ __all__ = ["register"]
 _KINDS: dict[type, Any] = {torch.nn.SiLU: "silu", torch.nn.ReLU: "relu"}
 # The gates that we know, by function, and the Activation that each one stands for.
 _GATES: dict[str, Any] = {
-    "_default_apply_gate": lambda m: {"kind": _kind_of(m)},
     "DeepseekV4Experts._apply_gate": lambda m: {"kind": _kind_of(m), "limit": m.limit},
     "Glm5NextTextExperts._apply_gate": lambda m: {"limit": m.swiglu_limit},
     "HYV4Experts._apply_gate": lambda m: {"limit": m.swiglu_limit},
@@ -36,8 +35,8 @@ _GATES: dict[str, Any] = {
         "up_offset": 1.0,
     },
 }
-_default_gate: list[Any] = []
-_confirmed: dict[tuple[Any, Activation], bool] = {}
+# The gate functions met so far, with their entry above or None. Compiled code only looks here.
+_recipes: dict[Any, Any] = {}
 
 
 def _kind_of(module: Any) -> Any:
@@ -49,14 +48,20 @@ def _kind_of(module: Any) -> Any:
     return None if "forward" in function.__dict__ else _KINDS[type(function)]
 
 
-def _confirm(module: Any, activation: Activation) -> bool:
-    """Tries a gate on values of every size, as a later transformers may change what it does."""
+def _confirmed_recipe(module: Any, gate: Any) -> Any:
+    """Tries a known gate on values of every size, as a later transformers may change it."""
     sizes = torch.logspace(-2, 3, 16, dtype=torch.float64, device="cpu")
     values = torch.cat([sizes, -sizes])
     pre = torch.cartesian_prod(values, values)
     pre = torch.cat([pre, pre.flip(0) / 3], 1)
-    got, expected = module._apply_gate(pre), reference.activate(pre, activation)
-    return bool(got.shape == expected.shape and torch.allclose(got, expected, rtol=1e-9, atol=1e-9))
+    try:
+        recipe = _GATES[gate.__qualname__]
+        expected = reference.activate(pre, Activation(**recipe(module)))
+    except (KeyError, AttributeError, TypeError, ValueError):
+        return None
+    got = module._apply_gate(pre)
+    agrees = got.shape == expected.shape and torch.allclose(got, expected, rtol=1e-9, atol=1e-9)
+    return recipe if agrees and gate.__module__.startswith("transformers.") else None
 
 
 def _activation_of(module: Any) -> AnyActivation:
@@ -64,25 +69,15 @@ def _activation_of(module: Any) -> AnyActivation:
     if not module.has_gate:
         kind = _kind_of(module)
         return module.act_fn if kind is None else Activation(kind, "ungated")
-    gate, own = type(module)._apply_gate, module._apply_gate
-    unfused: AnyActivation = own
-    if (
-        "_apply_gate" in module.__dict__
-        or not gate.__module__.startswith("transformers.")
-        or gate.__qualname__ not in _GATES
-    ):
+    unfused: AnyActivation = module._apply_gate
+    gate = type(module)._apply_gate
+    if "_apply_gate" in module.__dict__:
         return unfused
-    try:
-        activation = Activation(**_GATES[gate.__qualname__](module))
-    except (AttributeError, TypeError, ValueError):
-        return unfused
-    if gate is _default_gate[0]:
-        return activation
-    if torch.compiler.is_compiling():
-        return unfused
-    if (gate, activation) not in _confirmed:
-        _confirmed[gate, activation] = _confirm(module, activation)
-    return activation if _confirmed[gate, activation] else unfused
+    if gate not in _recipes and not torch.compiler.is_compiling():
+        _recipes[gate] = _confirmed_recipe(module, gate)
+    recipe = _recipes.get(gate)
+    options = None if recipe is None else recipe(module)
+    return unfused if options is None or options.get("kind", "") is None else Activation(**options)
 
 
 def _experts_forward(
@@ -134,5 +129,5 @@ def register() -> None:
             if hasattr(activations, name)
         }
     )
-    _default_gate[:] = [_default_apply_gate]
+    _recipes[_default_apply_gate] = lambda module: {"kind": _kind_of(module)}
     ALL_EXPERTS_FUNCTIONS.register("tokenyard", _experts_forward)

@@ -56,13 +56,38 @@ def test_a_known_gate_that_has_changed_runs_unfused(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
-def test_experts_compile_whole(name):
-    experts = tiny_models.experts_modules(tiny_models.build(name, "tokenyard"))[0]
+@torch.no_grad()
+def test_compiled_experts_stay_fused(name):
+    model = tiny_models.build(name, "tokenyard")
+    experts, called = tiny_models.experts_modules(model)[0], []
     inputs = torch.randn(9, 32), torch.randint(8, (9, 2)), torch.rand(9, 2)
+
+    def record(graph, examples):
+        called.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
     torch.compiler.reset()
-    assert_close(
-        torch.compile(experts, fullgraph=True, backend="aot_eager")(*inputs), experts(*inputs), 1e-5
+    expected = experts(*inputs)
+    assert torch.equal(torch.compile(experts, fullgraph=True, backend=record)(*inputs), expected)
+    assert "tokenyard.expert_mlp_inference.default" in called
+
+
+@pytest.mark.gpu
+def test_generate_compiles_with_a_static_cache():
+    from transformers import CompileConfig
+
+    prompt = torch.randint(3, 64, (1, 40)).cuda()
+    options = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
+    ours, eager = (
+        tiny_models.build("qwen3_moe", b, use_cache=True).cuda() for b in ("tokenyard", "eager")
     )
+    got = ours.generate(
+        prompt,
+        cache_implementation="static",
+        compile_config=CompileConfig(fullgraph=True),
+        **options,
+    )
+    assert torch.equal(got, eager.generate(prompt, **options))
 
 
 @pytest.mark.gpu
