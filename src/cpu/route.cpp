@@ -122,6 +122,37 @@ class Router {
   std::array<int32_t, kMaxRouteChoices + 1> ids_;
 };
 
+/// So few comparisons take less time than the vector loops' latency.
+constexpr int kFewComparisons = 32;
+
+bool is_tiny(const RouteJob& job) {
+  return job.num_experts() * job.k() <= kFewComparisons && job.given.data == nullptr &&
+         !job.ranks_by_score() && !job.needs_softmax_sums();
+}
+
+template <class T>
+void route_tiny(const RouteJob& job, int64_t token) {
+  const T* logits = row_of<T>(job.logits, token);
+  auto* ids = row_of<int32_t>(job.ids, token);
+  auto* weights = row_of<float>(job.weights, token);
+  const auto logit = [&](int expert) { return static_cast<float>(widen(logits[expert])); };
+  const int num_experts = job.num_experts();
+  std::array<uint64_t, kFewComparisons> entries;
+  for (int expert = 0; expert < num_experts; ++expert)
+    entries[expert] = uint64_t{key_of(logit(expert))} << 32 | ~static_cast<uint32_t>(expert);
+  float sum = 0;
+  for (int choice = 0; choice < job.k(); ++choice) {
+    uint64_t best = 0;
+    for (int expert = 0; expert < num_experts; ++expert) best = greater(best, entries[expert]);
+    ids[choice] = static_cast<int32_t>(~static_cast<uint32_t>(best));
+    entries[ids[choice]] = 0;
+    weights[choice] = job.weighing.score_of(logit(ids[choice]), {logit(ids[0]), 1});
+    sum += weights[choice];
+  }
+  for (int choice = 0; choice < job.k(); ++choice)
+    weights[choice] = job.weighing.weight(weights[choice], sum);
+}
+
 void backward(const RouteBackwardJob& job, int64_t token, Scorer& scorer) {
   const auto num_experts = static_cast<int>(job.logits.cols);
   const auto k = static_cast<int>(job.ids.cols);
@@ -160,6 +191,12 @@ void backward(const RouteBackwardJob& job, int64_t token, Scorer& scorer) {
 
 void backend::route(const Cpu& device, const RouteJob& job) {
   const cpu::Isa& isa = cpu::isa();
+  if (cpu::is_tiny(job)) {
+    return visit_float(job.logits.dtype, [&]<class T>(T) {
+      cpu::for_each(device, job.logits.rows, cpu::kFewComparisons,
+                    [&](int64_t token) { cpu::route_tiny<T>(job, token); });
+    });
+  }
   cpu::for_ranges(device, job.logits.rows, cpu::token_cost(job.logits),
                   [&](int64_t begin, int64_t end) {
                     cpu::Router router(job, isa);

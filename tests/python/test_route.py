@@ -42,7 +42,9 @@ def test_ties_and_non_finite_logits_have_one_order(where, experts, k, seed):
     values = torch.tensor([torch.nan, -torch.inf, -1, -0.0, 0, 2, torch.inf])
     logits = values[torch.randint(1 + seed % 7, (5, experts))]
     k = min(k, experts)
-    assert torch.equal(ty.route(logits.to(where), k)[1].cpu(), ty.reference.route(logits, k)[1])
+    for values, count in (logits, k), (logits[:, :8], min(k, 4)):
+        ids = ty.route(values.to(where), count, renormalize=seed % 2 == 0)[1]
+        assert torch.equal(ids.cpu(), ty.reference.route(values, count)[1])
 
 
 @pytest.mark.parametrize("score", SCORES)
