@@ -91,7 +91,9 @@ def _gradients(
     offsets = _gemm.safe_offsets(offsets, rows, len(sources))
     grad = _finish_rows(grad, plan_rows, sources, None, None)
     ways = (
-        lambda: _forward(grad, weight.mT, None, plan_rows, sources, offsets),
+        lambda: _finish_rows(
+            _gemm.multiply(grad, weight.mT, offsets), plan_rows, sources, None, None
+        ),
         lambda: _gemm.weight_gradient(grad, rows, offsets, weight),
         lambda: scatter_combine(grad, row_experts(sources, offsets), None, len(weight)),
     )

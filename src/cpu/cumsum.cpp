@@ -5,29 +5,18 @@
 #include "cpu/parallel.h"
 
 namespace tokenyard::detail {
-namespace {
-
-struct ChunkTotals {
-  cpu::Chunks chunks;
-  uint32_t* totals;
-
-  ChunkTotals(Arena& arena, int64_t rows, int64_t cols)
-      : chunks(rows, ceil_div(cpu::kElementsPerTask, cols)),
-        totals(reinterpret_cast<uint32_t*>(arena.take(chunks.count * cols))) {}
-};
-
-}  // namespace
 
 size_t backend::cumsum_bytes(const Cpu&, int64_t rows, int64_t cols) {
-  return layout_bytes<ChunkTotals>(rows, cols);
+  return layout_bytes<cpu::ChunkCounts>(rows, cols);
 }
 
 void backend::cumsum(const Cpu& device, const CumsumJob& job, Arena arena) {
   const int64_t cols = job.in.cols;
-  const ChunkTotals layout(arena, job.in.rows, cols);
+  const cpu::ChunkCounts layout(arena, job.in.rows, cols);
+  auto* totals = reinterpret_cast<uint32_t*>(layout.counts);  // sums wrap
   const auto add_rows = [&](bool write) {
     cpu::for_each(device, layout.chunks.count, cpu::kElementsPerTask, [&](int64_t chunk) {
-      uint32_t* sums = layout.totals + chunk * cols;
+      uint32_t* sums = totals + chunk * cols;
       const int64_t end = layout.chunks.end(chunk);
       for (int64_t row = layout.chunks.begin(chunk); row < end; ++row) {
         const auto* in = row_of<uint32_t>(job.in, row);
@@ -36,10 +25,10 @@ void backend::cumsum(const Cpu& device, const CumsumJob& job, Arena arena) {
       }
     });
   };
-  std::fill_n(layout.totals, layout.chunks.count * cols, 0);
+  std::fill_n(totals, layout.chunks.count * cols, 0);
   add_rows(false);
   for (int64_t col = 0; col < cols; ++col) {
-    layout.chunks.accumulate(layout.totals + col, cols, static_cast<uint32_t>(job.start));
+    layout.chunks.accumulate(totals + col, cols, static_cast<uint32_t>(job.start));
   }
   add_rows(true);
 }

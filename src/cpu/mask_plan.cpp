@@ -5,26 +5,14 @@
 #include "cpu/parallel.h"
 
 namespace tokenyard::detail {
-namespace {
-
-struct ChunkCounts {
-  cpu::Chunks chunks;
-  int32_t* counts;
-
-  ChunkCounts(Arena& arena, int64_t num_tokens, int64_t num_experts)
-      : chunks(num_tokens, ceil_div(cpu::kElementsPerTask, num_experts)),
-        counts(arena.take(chunks.count * num_experts)) {}
-};
-
-}  // namespace
 
 size_t backend::mask_plan_bytes(const Cpu&, int32_t num_tokens, int32_t num_experts) {
-  return layout_bytes<ChunkCounts>(num_tokens, num_experts);
+  return layout_bytes<cpu::ChunkCounts>(num_tokens, num_experts);
 }
 
 void backend::mask_plan(const Cpu& device, const PlanJob& job, Arena arena) {
   const int32_t num_experts = job.experts.limit;
-  const ChunkCounts layout(arena, job.experts.ids.rows, num_experts);
+  const cpu::ChunkCounts layout(arena, job.experts.ids.rows, num_experts);
   // Calls visit(token, counts, is_set) for each token, with its chunk's counts.
   const auto for_each_token = [&](auto visit) {
     cpu::for_each(device, layout.chunks.count, cpu::kElementsPerTask, [&](int64_t chunk) {

@@ -5,6 +5,7 @@
 #include <functional>
 #include <utility>
 
+#include "core/arena.h"
 #include "core/common.h"
 #include "tokenyard/device.h"
 
@@ -85,6 +86,15 @@ struct Chunks {
       start += std::exchange(values[chunk * stride], start);
     return start;
   }
+};
+
+/// Chunks of a matrix's rows, and scratch for a count of each column in each chunk.
+struct ChunkCounts {
+  Chunks chunks;
+  int32_t* counts;
+
+  ChunkCounts(Arena& arena, int64_t rows, int64_t cols)
+      : chunks(rows, ceil_div(kElementsPerTask, cols)), counts(arena.take(chunks.count * cols)) {}
 };
 
 }  // namespace tokenyard::detail::cpu
