@@ -3,6 +3,7 @@
 from tokenyard import compat, hf, nn, reference
 from tokenyard._activation import Activation
 from tokenyard._balance import balance_loss, update_bias_, z_loss
+from tokenyard._fp8 import dispatch_fp8
 from tokenyard._layer import expert_mlp
 from tokenyard._library import build_info
 from tokenyard._linear import grouped_linear
@@ -21,6 +22,7 @@ __all__ = [
     "combine",
     "compat",
     "dispatch",
+    "dispatch_fp8",
     "expert_mlp",
     "grouped_linear",
     "hf",

@@ -18,6 +18,7 @@ __all__ = [
     "activate",
     "combine",
     "dispatch",
+    "dispatch_fp8",
     "expert_mlp",
     "grouped_linear",
     "plan",
@@ -149,6 +150,22 @@ def dispatch(x: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
         wide = _widen(values)
         values = (wide * weights.flatten()[slots, None].to(wide.dtype)).to(x.dtype)
     return x.new_zeros(len(plan.sources), x.shape[-1]).index_put((rows,), values)
+
+
+def dispatch_fp8(
+    x: Tensor, plan: Plan, *, block: int = 128, power_of_two: bool = False
+) -> tuple[Tensor, Tensor]:
+    """See `tokenyard.dispatch_fp8`."""
+    rows = dispatch(x.detach().float(), plan)
+    hidden = rows.shape[1]
+    blocks = functional.pad(rows, (0, -hidden % block)).unflatten(1, (-(-hidden // block), block))
+    amax = blocks.abs().amax(2).clamp(min=1e-4)
+    scales = amax / torch.full_like(amax, 448)  # a GPU divides by a scalar inexactly
+    if power_of_two:
+        fraction = scales.frexp().mantissa
+        scales = scales.where((fraction == 0.5) | ~scales.isfinite(), scales / fraction)
+    codes = (blocks * (1 / scales)[..., None]).clamp(-448, 448).flatten(1)[:, :hidden]
+    return codes.to(torch.float8_e4m3fn).contiguous(), scales.T.contiguous().T
 
 
 def combine(

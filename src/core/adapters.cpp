@@ -21,16 +21,31 @@ Routes score_routes(const Check& check, const ConstMatrix& scores, const ConstMa
 
 }  // namespace
 
-void plan_from_seats(const Device& device, ConstMatrix mask, ConstMatrix dest_idx,
+void plan_from_seats(const Device& device, std::optional<ConstMatrix> mask, ConstMatrix dest_idx,
                      const Plan& out) {
   constexpr Check check("colossalai");
   const Routes routes = check.routes(out);
-  check.integers("mask", mask);
-  check.shape("mask", mask, out.k, out.num_tokens, "k by tokens");
+  if (mask) {
+    check.integers("mask", *mask);
+    check.shape("mask", *mask, out.k, out.num_tokens, "k by tokens");
+  }
   check.integers("dest_idx", dest_idx);
-  check.shape("dest_idx", dest_idx, out.k, out.num_tokens, "like mask");
-  const SeatsJob job{mask, dest_idx, routes.num_rows, out.rows.data(), out.sources.data()};
+  check.shape("dest_idx", dest_idx, out.k, out.num_tokens, "k by tokens");
+  const SeatsJob job{mask.value_or(ConstMatrix()), dest_idx, routes.num_rows, out.rows.data(),
+                     out.sources.data()};
   std::visit([&](const auto& on) { backend::plan_from_seats(on, job); }, device);
+}
+
+void plan_from_chunks(const Device& device, ConstMatrix sizes, ConstMatrix order, const Plan& out) {
+  constexpr Check check("sort_chunks");
+  const Routes routes = check.routes(out);
+  check.array("plan.rows", out.rows, routes.num_rows);
+  check.integers("split_sizes", sizes);
+  check.shape("split_sizes", sizes, check.range("the number of chunks", sizes.rows), 1, "a column");
+  check.integers("the order", order);
+  check.shape("the order", order, sizes.rows, 1, "one place per chunk");
+  const ChunksJob job{sizes, order, routes.num_rows, out.rows.data(), out.sources.data()};
+  std::visit([&](const auto& on) { backend::plan_from_chunks(on, job); }, device);
 }
 
 void pick_scores(const Device& device, ConstMatrix scores, const Plan& plan, int64_t capacity,

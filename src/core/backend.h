@@ -9,6 +9,7 @@
 #include "core/decode_jobs.h"
 #include "core/jobs.h"
 #include "core/layer_jobs.h"
+#include "core/quantize.h"
 #include "core/routing.h"
 #include "tokenyard/device.h"
 
@@ -36,6 +37,9 @@ void route_backward(const Cuda&, const RouteBackwardJob& job);
 void spread(const Cpu&, const SpreadJob& job);
 void spread(const Cuda&, const SpreadJob& job);
 
+void quantize(const Cpu&, const QuantizeJob& job);
+void quantize(const Cuda&, const QuantizeJob& job);
+
 void reduce(const Cpu&, const ReduceJob& job, const Routes& routes);
 void reduce(const Cuda&, const ReduceJob& job, const Routes& routes);
 
@@ -61,6 +65,8 @@ void cumsum(const Cuda&, const CumsumJob& job, Arena arena);
 
 void plan_from_seats(const Cpu&, const SeatsJob& job);
 void plan_from_seats(const Cuda&, const SeatsJob& job);
+void plan_from_chunks(const Cpu&, const ChunksJob& job);
+void plan_from_chunks(const Cuda&, const ChunksJob& job);
 void pick_scores(const Cpu&, const ScoresJob& job);
 void pick_scores(const Cuda&, const ScoresJob& job);
 void place_scores(const Cpu&, const ScoresJob& job);

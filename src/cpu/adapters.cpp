@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <vector>
 
 #include "core/backend.h"
 #include "cpu/convert.h"
@@ -10,12 +11,25 @@ namespace tokenyard::detail {
 void backend::plan_from_seats(const Cpu&, const SeatsJob& job) {
   std::fill_n(job.sources, job.num_rows, -1);
   int32_t slot = 0;
-  for (int64_t token = 0; token < job.mask.cols; ++token) {
-    for (int64_t choice = 0; choice < job.mask.rows; ++choice, ++slot) {
+  for (int64_t token = 0; token < job.dest_idx.cols; ++token) {
+    for (int64_t choice = 0; choice < job.dest_idx.rows; ++choice, ++slot) {
       const int32_t row = job.row(token, choice);
       job.rows[slot] = row;
       if (row >= 0) job.sources[row] = slot;
     }
+  }
+}
+
+void backend::plan_from_chunks(const Cpu&, const ChunksJob& job) {
+  std::fill_n(job.rows, job.num_rows, -1);
+  std::fill_n(job.sources, job.num_rows, -1);
+  std::vector<int64_t> starts(job.sizes.rows);
+  for (int64_t chunk = 1; chunk < job.sizes.rows; ++chunk)
+    starts[chunk] = starts[chunk - 1] + job.size(chunk - 1);
+  int64_t row = 0;
+  for (int64_t place = 0; place < job.order.rows && row < job.num_rows; ++place) {
+    const int32_t chunk = job.chunk_at(place);
+    for (int64_t i = 0; i < job.size(chunk); ++i) job.seat(starts[chunk] + i, row++);
   }
 }
 

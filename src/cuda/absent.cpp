@@ -22,6 +22,7 @@ void backend::keep_best(const Cuda&, const KeepJob&) { refuse(); }
 void backend::route(const Cuda&, const RouteJob&) { refuse(); }
 void backend::route_backward(const Cuda&, const RouteBackwardJob&) { refuse(); }
 void backend::spread(const Cuda&, const SpreadJob&) { refuse(); }
+void backend::quantize(const Cuda&, const QuantizeJob&) { refuse(); }
 void backend::reduce(const Cuda&, const ReduceJob&, const Routes&) { refuse(); }
 size_t backend::scatter_bytes(const Cuda&, int32_t, int32_t) { refuse(); }
 void backend::scatter(const Cuda&, const ReduceJob&, const IdSequence&, Arena) { refuse(); }
@@ -32,6 +33,7 @@ void backend::product(const Cuda&, const ProductJob&) { refuse(); }
 size_t backend::cumsum_bytes(const Cuda&, int64_t, int64_t) { refuse(); }
 void backend::cumsum(const Cuda&, const CumsumJob&, Arena) { refuse(); }
 void backend::plan_from_seats(const Cuda&, const SeatsJob&) { refuse(); }
+void backend::plan_from_chunks(const Cuda&, const ChunksJob&) { refuse(); }
 void backend::pick_scores(const Cuda&, const ScoresJob&) { refuse(); }
 void backend::place_scores(const Cuda&, const ScoresJob&) { refuse(); }
 

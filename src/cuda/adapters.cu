@@ -1,4 +1,4 @@
-// Index work for the drop-ins. In each kernel a thread writes one element of the output.
+// Index work for the drop-ins. Unless a kernel says otherwise, a thread writes one element.
 #include "core/backend.h"
 #include "cuda/grid.cuh"
 #include "cuda/launch.cuh"
@@ -13,12 +13,31 @@ namespace {
 /// A row that two slots claim goes to the later one, as on the CPU.
 __global__ void __launch_bounds__(kIndexThreads) seats_kernel(SeatsJob job) {
   const int64_t slot = grid_index();
-  const int64_t k = job.mask.rows;
+  const int64_t k = job.dest_idx.rows;
   await_inputs();
-  if (slot >= k * job.mask.cols) return;
+  if (slot >= k * job.dest_idx.cols) return;
   const int32_t row = job.row(slot / k, slot % k);
   job.rows[slot] = row;
   if (row >= 0) atomicMax(&job.sources[row], static_cast<int32_t>(slot));
+}
+
+/// `parts` blocks share the chunk in each place. Each of their warps first adds up for itself where
+/// that chunk starts, before and after the move.
+__global__ void __launch_bounds__(kIndexThreads) chunks_kernel(ChunksJob job, uint32_t parts) {
+  const int64_t place = blockIdx.x / parts;
+  await_inputs();
+  const int32_t chunk = job.chunk_at(place);
+  int64_t token = 0;
+  int64_t row = 0;
+  for (int64_t i = threadIdx.x % kWarp; i < chunk; i += kWarp) token += job.size(i);
+  for (int64_t i = threadIdx.x % kWarp; i < place; i += kWarp) row += job.size(job.chunk_at(i));
+  for (int mask = kWarp / 2; mask > 0; mask /= 2) {
+    token += shuffle_xor(token, mask);
+    row += shuffle_xor(row, mask);
+  }
+  const int64_t step = int64_t{parts} * kIndexThreads;
+  const int64_t size = job.size(chunk);
+  for (int64_t i = grid_index() % step; i < size; i += step) job.seat(token + i, row + i);
 }
 
 __global__ void __launch_bounds__(kIndexThreads) pick_kernel(ScoresJob job) {
@@ -53,7 +72,15 @@ void launch_per_element(const Cuda& device, const ConstMatrix& shape, const Job&
 
 void backend::plan_from_seats(const Cuda& device, const SeatsJob& job) {
   cuda::launch_blank(device, {job.sources, job.num_rows});
-  cuda::launch_per_element<cuda::seats_kernel>(device, job.mask, job);
+  cuda::launch_per_element<cuda::seats_kernel>(device, job.dest_idx, job);
+}
+
+void backend::plan_from_chunks(const Cuda& device, const ChunksJob& job) {
+  cuda::launch_blank(device, {job.rows, job.num_rows});
+  cuda::launch_blank(device, {job.sources, job.num_rows});
+  const int64_t parts = ceil_div(cuda::kBlocksToFillGpu, greater<int64_t>(job.order.rows, 1));
+  cuda::launch<cuda::chunks_kernel>(device, job.order.rows * parts, cuda::kIndexThreads, job,
+                                    static_cast<uint32_t>(parts));
 }
 
 void backend::pick_scores(const Cuda& device, const ScoresJob& job) {

@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cstdint>
 
@@ -123,6 +124,11 @@ __device__ __forceinline__ uint32_t narrow_pair(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   }
   return word;
+}
+
+/// Rounds two values to e4m3, to nearest even and saturating. NaN becomes 0x7f.
+__device__ __forceinline__ uint32_t to_e4m3_pair(float low, float high) {
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
 }
 
 }  // namespace tokenyard::detail::cuda

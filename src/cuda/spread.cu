@@ -3,13 +3,12 @@
 #include "cuda/columns.cuh"
 #include "cuda/index_set.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/padding.cuh"
 #include "cuda/scalars.cuh"
 
 namespace tokenyard::detail {
 namespace cuda {
 namespace {
-
-constexpr int kRowWarps = kRowThreads / kWarp;
 
 /// A work item is kSpreadChoices adjacent choices of one token.
 struct SpreadGrid {
@@ -18,25 +17,6 @@ struct SpreadGrid {
   uint32_t padding_blocks;  // come first, and only write zeros
   uint32_t lead;            // how many tokens ahead x is prefetched
 };
-
-/// Each lane looks at one row, then the warp zeroes those that are padding. A warp's rows lie far
-/// apart, which shares each run of padding among many warps.
-template <class T, bool kAligned>
-__device__ void zero_padding(const SpreadJob& job, uint32_t num_blocks) {
-  const int lane = static_cast<int>(threadIdx.x % kWarp);
-  const int64_t step = int64_t{num_blocks} * kRowWarps;
-  const int64_t first = int64_t{blockIdx.x} * kRowWarps + threadIdx.x / kWarp;
-  const int64_t mine = first + lane * step;
-  uint32_t padded = ballot(mine < job.out.rows && job.is_padding(static_cast<int32_t>(mine)));
-  for (; padded != 0; padded &= padded - 1) {
-    T* row = row_of<T>(job.out, first + (__ffs(static_cast<int>(padded)) - 1) * step);
-    for (int64_t strip = 0;; ++strip) {
-      const Columns<T, kAligned> columns(strip, lane, kWarp, job.out.cols);
-      if (!columns.any()) break;
-      columns.store(row, uint4{});
-    }
-  }
-}
 
 /// One thread's share of a work item.
 template <class T, bool kAligned, bool kDots>
@@ -134,10 +114,8 @@ __device__ void sum_over_lanes(S (&values)[kSpreadChoices], const Tiling& tiling
 template <class T, bool kAligned, bool kDots>
 __global__ void __launch_bounds__(kRowThreads, kAligned ? kSpreadBlocksPerSm : 1)
     spread_kernel(SpreadJob job, SpreadGrid grid) {
-  if (blockIdx.x < grid.padding_blocks) {
-    await_inputs();
-    return zero_padding<T, kAligned>(job, grid.padding_blocks);
-  }
+  if (blockIdx.x < grid.padding_blocks)
+    return zero_padding<T, kAligned>(job.out, job, grid.padding_blocks, [](int64_t) {});
   const Tiling tiling = grid.tiling;
   const uint32_t block = blockIdx.x - grid.padding_blocks;
   const uint32_t token = tiling.item(block) / grid.items_per_token;
@@ -184,10 +162,8 @@ template <class T, bool kAligned, bool kDots>
 __global__ void __launch_bounds__(kRowThreads, kAligned ? kSpreadBlocksPerSm - 1 : 1)
     sparse_spread_kernel(SpreadJob job, uint32_t padding_blocks) {
   __shared__ IndexSet set;
-  if (blockIdx.x < padding_blocks) {
-    await_inputs();
-    return zero_padding<T, kAligned>(job, padding_blocks);
-  }
+  if (blockIdx.x < padding_blocks)
+    return zero_padding<T, kAligned>(job.out, job, padding_blocks, [](int64_t) {});
   const auto token = static_cast<int32_t>(blockIdx.x - padding_blocks);
   const Tiling tiling{__ffs(kRowThreads) - 1, 1};
   for (Columns<T, true> hinted(0, tiling.lane(), kRowThreads, job.x.cols); hinted.any();
@@ -224,11 +200,7 @@ void launch_spread(const Cuda& device, const SpreadJob& job) {
   const int64_t vectors = vectors_per_row(job.x);
   const int64_t items_per_token = ceil_div(job.routes.k, kSpreadChoices);
   const int64_t items = job.routes.num_tokens * items_per_token;
-  // A lane for each row, and more warps than that while they would otherwise be idle.
-  const int64_t padded_rows = vectors > 0 ? job.out.rows : 0;
-  const int64_t padding_blocks =
-      std::max(ceil_div(padded_rows, kRowThreads),
-               lesser<int64_t>(ceil_div(padded_rows, kRowWarps), kBlocksToFillGpu));
+  const int64_t padding_blocks = count_padding_blocks(vectors > 0 ? job.out.rows : 0);
 
   Tiling tiling = Tiling::of(ceil_div(vectors, kSpreadVectors));
   if (kDots || padding_blocks + tiling.blocks(items) > INT32_MAX) tiling.chunks = 1;

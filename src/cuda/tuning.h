@@ -46,6 +46,8 @@ constexpr int kSpreadBlocksPerSm = 8;
 /// How far ahead spread fetches x into L2, so that its writes never wait for a DRAM read.
 constexpr int64_t kSpreadLeadBytes = 3 << 20;
 
+constexpr int kQuantizeBlocksPerSm = 12;
+
 /// Plans with fewer choices than this are walked slot by slot, however many have no row.
 constexpr int kSparseFromChoices = 8;
 using ReduceSparse = ReduceShape<4, 1, 8>;

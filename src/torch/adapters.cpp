@@ -14,18 +14,29 @@ void expect_size(const Call& call, Name name, int64_t value) {
     call.fail(name, " is ", value, ", but must be 0 to ", INT32_MAX);
 }
 
-std::tuple<Tensor, Tensor> plan_from_seats_op(const Tensor& mask, const Tensor& dest_idx,
+std::tuple<Tensor, Tensor> plan_from_seats_op(const OptionalTensor& mask, const Tensor& dest_idx,
                                               int64_t num_rows) {
-  Call call("colossalai", "mask", mask);
-  call.expect_dimensions("mask", mask, 2);
+  Call call("colossalai", "dest_idx", dest_idx);
   call.expect_dimensions("dest_idx", dest_idx, 2);
   expect_size(call, "ec", num_rows);
-  const ConstMatrix seated = call.integers("mask", mask);
+  const auto seated = mask ? std::optional(call.integers("mask", *mask)) : std::nullopt;
   const ConstMatrix seats = call.integers("dest_idx", dest_idx);
-  const Output rows = call.empty(std::array{seated.cols, seated.rows}, aoti_torch_dtype_int32());
+  const Output rows = call.empty(std::array{seats.cols, seats.rows}, aoti_torch_dtype_int32());
   const Output sources = call.empty(std::array{num_rows}, aoti_torch_dtype_int32());
   detail::plan_from_seats(call.device(), seated, seats,
-                          {seated.cols, seated.rows, rows.integers(), sources.integers()});
+                          {seats.cols, seats.rows, rows.integers(), sources.integers()});
+  return {rows.tensor, sources.tensor};
+}
+
+std::tuple<Tensor, Tensor> plan_from_chunks_op(const Tensor& sizes, const Tensor& order,
+                                               int64_t num_rows) {
+  Call call("sort_chunks", "split_sizes", sizes);
+  expect_size(call, "the number of rows", num_rows);
+  const Output rows = call.empty(std::array{num_rows, int64_t{1}}, aoti_torch_dtype_int32());
+  const Output sources = call.empty(std::array{num_rows}, aoti_torch_dtype_int32());
+  detail::plan_from_chunks(call.device(), call.integer_column("split_sizes", sizes),
+                           call.integer_column("the order", order),
+                           {num_rows, 1, rows.integers(), sources.integers()});
   return {rows.tensor, sources.tensor};
 }
 
@@ -66,17 +77,20 @@ Tensor cumsum_sub_one_op(const Tensor& mask) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tokenyard, library) {
-  define(library,
-         {{"plan_from_seats", "(Tensor mask, Tensor dest_idx, SymInt num_rows) -> (Tensor, Tensor)",
-           boxed<plan_from_seats_op>},
-          {"pick_scores",
-           "(Tensor scores, Tensor plan_rows, Tensor sources, SymInt capacity) -> Tensor",
-           boxed<pick_scores_op>},
-          {"place_scores",
-           "(Tensor weights, Tensor plan_rows, Tensor sources, SymInt capacity, "
-           "SymInt num_experts, ScalarType dtype) -> Tensor",
-           boxed<place_scores_op>},
-          {"cumsum_sub_one", "(Tensor mask) -> Tensor", boxed<cumsum_sub_one_op>}});
+  define(
+      library,
+      {{"plan_from_seats", "(Tensor? mask, Tensor dest_idx, SymInt num_rows) -> (Tensor, Tensor)",
+        boxed<plan_from_seats_op>},
+       {"plan_from_chunks", "(Tensor sizes, Tensor order, SymInt num_rows) -> (Tensor, Tensor)",
+        boxed<plan_from_chunks_op>},
+       {"pick_scores",
+        "(Tensor scores, Tensor plan_rows, Tensor sources, SymInt capacity) -> Tensor",
+        boxed<pick_scores_op>},
+       {"place_scores",
+        "(Tensor weights, Tensor plan_rows, Tensor sources, SymInt capacity, "
+        "SymInt num_experts, ScalarType dtype) -> Tensor",
+        boxed<place_scores_op>},
+       {"cumsum_sub_one", "(Tensor mask) -> Tensor", boxed<cumsum_sub_one_op>}});
 }
 
 }  // namespace tokenyard::binding

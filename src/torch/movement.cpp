@@ -28,6 +28,22 @@ Tensor dispatch_op(const Tensor& x, const Tensor& plan_rows, const Tensor& sourc
   return rows.tensor;
 }
 
+/// The scales come as [blocks, R].
+std::tuple<Tensor, Tensor> dispatch_fp8_op(const Tensor& x, const Tensor& plan_rows,
+                                           const Tensor& sources, int64_t block,
+                                           bool power_of_two) {
+  Call call("dispatch_fp8", "x", x);
+  const Plan plan = plan_view(call, plan_rows, sources);
+  const ConstMatrix tokens = call.floats("x", x);
+  expect_tokens(call, "x", x, plan_rows);
+  const int64_t blocks = block > 0 ? (tokens.cols + block - 1) / block : 0;
+  const Output rows =
+      call.empty(std::array{sources.numel(), tokens.cols}, aoti_torch_dtype_float8_e4m3fn());
+  const Output scales = call.empty(std::array{blocks, sources.numel()}, aoti_torch_dtype_float32());
+  dispatch_fp8(call.device(), tokens, plan, rows.matrix, scales.matrix, {block, power_of_two});
+  return {rows.tensor, scales.tensor};
+}
+
 Tensor combine_op(const Tensor& rows, const Tensor& plan_rows, const Tensor& sources,
                   const OptionalTensor& weights, const OptionalTensor& add) {
   Call call("combine", "rows", rows);
@@ -101,6 +117,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tokenyard, library) {
       library,
       {{"dispatch", "(Tensor x, Tensor plan_rows, Tensor sources, Tensor? weights) -> Tensor",
         boxed<dispatch_op>},
+       {"dispatch_fp8",
+        "(Tensor x, Tensor plan_rows, Tensor sources, int block, bool power_of_two) -> (Tensor, "
+        "Tensor)",
+        boxed<dispatch_fp8_op>},
        {"combine",
         "(Tensor rows, Tensor plan_rows, Tensor sources, Tensor? weights, Tensor? add) -> Tensor",
         boxed<combine_op>},

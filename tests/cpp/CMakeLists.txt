@@ -24,7 +24,7 @@ if(TOKENYARD_EMULATOR)
   file(GLOB kernels CONFIGURE_DEPENDS ../../src/cuda/*.cu)
   set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
   add_library(emulated_kernels OBJECT ${kernels} emulator/runtime.cpp)
-  target_include_directories(emulated_kernels PRIVATE emulator ../../include ../../src)
+  target_include_directories(emulated_kernels PRIVATE emulator . ../../include ../../src)
   target_compile_options(emulated_kernels PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas
                          -include ${CMAKE_CURRENT_SOURCE_DIR}/emulator/runtime.h)
   target_compile_definitions(host_tests PRIVATE TOKENYARD_EMULATED)

@@ -45,5 +45,39 @@ TEST_P(AdaptersTest, SeatsBecomeAPlanThatPicksAndPlacesScores) {
       [](int64_t t, int64_t e) { return std::array{0, 4, 0, 0, 5, 0}.at(t * 2 + e); }));
 }
 
+TEST_P(AdaptersTest, ChunksMoveToTheirPlaces) {
+  for (const int64_t chunks : {1, 5, 300}) {
+    const Table sizes = Table::random_ids(DType::kInt64, chunks, 1, 0, 3000 / chunks);
+    const Table order(DType::kInt32, chunks, 1, [&](int64_t i, int64_t) {
+      return static_cast<double>((i * 7 + 3) % chunks);
+    });
+    std::vector<std::vector<int32_t>> tokens(chunks);
+    int32_t total = 0;
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      while (static_cast<double>(tokens[chunk].size()) < sizes.at(chunk, 0))
+        tokens[chunk].push_back(total++);
+    }
+    const OwnedPlan plan(total, 1, 1, total);
+    detail::plan_from_chunks(device(), sizes, order, plan);
+    const std::vector<int32_t> sources = plan.sources.to_vector();
+    int32_t row = 0;
+    for (int64_t place = 0; place < chunks; ++place) {
+      for (const int32_t token : tokens[order.at(place, 0)]) {
+        ASSERT_EQ(sources[row], token);
+        ASSERT_EQ(plan.row(token, 0), row++);
+      }
+    }
+  }
+}
+
+TEST_P(AdaptersTest, ChunksThatDisagreeStayInBounds) {
+  const auto column = [](std::array<double, 4> values) {
+    return Table(DType::kInt64, 4, 1, [&](int64_t i, int64_t) { return values.at(i); });
+  };
+  const OwnedPlan plan(4, 1, 1, 4);
+  detail::plan_from_chunks(device(), column({3, -5, 3, 1e12}), column({2, 9, 1, 3}), plan);
+  EXPECT_THAT(plan.sources.to_vector(), testing::ElementsAre(3, -1, -1, -1));
+}
+
 }  // namespace
 }  // namespace tokenyard::test

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "tokenyard/device.h"
 #include "tokenyard/matrix.h"
@@ -12,7 +13,12 @@ namespace tokenyard::detail {
 
 /// Fills out.rows and out.sources from seats that the caller chose. `mask` and `dest_idx` are
 /// [k, T]; a slot is skipped where its mask is 0 or its row lies outside out.sources.
-void plan_from_seats(const Device& device, ConstMatrix mask, ConstMatrix dest_idx, const Plan& out);
+void plan_from_seats(const Device& device, std::optional<ConstMatrix> mask, ConstMatrix dest_idx,
+                     const Plan& out);
+
+/// Fills a plan with k = 1 and R = T that cuts the tokens into chunks of `sizes` [C, 1], and puts
+/// chunk order[i] in place i. If they disagree with T or each other, some rows become padding.
+void plan_from_chunks(const Device& device, ConstMatrix sizes, ConstMatrix order, const Plan& out);
 
 /// weights[t, j] = scores[t, plan.rows[t, j] / capacity], or 0 where that is no expert.
 void pick_scores(const Device& device, ConstMatrix scores, const Plan& plan, int64_t capacity,

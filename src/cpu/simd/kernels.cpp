@@ -2,6 +2,7 @@
 
 #include "cpu/simd/activation.h"
 #include "cpu/simd/floats.h"
+#include "cpu/simd/fp8.h"
 #include "cpu/simd/products.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/scores.h"
@@ -24,6 +25,8 @@ constexpr Kernels kKernels{
              row_kernels<Float64>()},
     .stream_bytes = stream_bytes,
     .fence = fence,
+    .largest_magnitude = largest_magnitude,
+    .to_e4m3 = to_e4m3,
     .scores = {softmax, sigmoids, sqrt_softplus},
     .make_keys = make_keys,
     .top_k = top_k,

@@ -66,6 +66,11 @@ struct Kernels {
   void (*stream_bytes)(const void* in, void* out, int64_t bytes);
   void (*fence)();
 
+  /// The bits of the largest magnitude. The rest of the last vector must hold zeros.
+  uint32_t (*largest_magnitude)(const float* values, int count);
+  /// Rounds values * factor to e4m3, to nearest even and saturating. NaN becomes 0x7f.
+  void (*to_e4m3)(const float* values, float factor, uint8_t* codes, int count);
+
   /// Scores from logits, which may be the same array: softmax, sigmoid and sqrtsoftplus.
   void (*scores[3])(const float* logits, float* scores, int count);
   /// key_of(value + bias), as in core/order.h. The rest of the last vector is excluded.

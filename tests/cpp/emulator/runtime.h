@@ -29,6 +29,7 @@ inline Index threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
 void __syncwarp();
 inline int __popc(uint32_t bits) { return std::popcount(bits); }
+inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline int __ffs(int bits) {
   return bits == 0 ? 0 : std::countr_zero(static_cast<uint32_t>(bits)) + 1;
 }

@@ -7,6 +7,7 @@
 
 #include "cpu/convert.h"
 #include "runtime.h"
+#include "support/e4m3.h"
 
 namespace tokenyard::detail::cuda {
 
@@ -85,6 +86,10 @@ void mma(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
 template <class T>
 uint32_t narrow_pair(float low, float high) {
   return narrow<T>(low).bits | uint32_t{narrow<T>(high).bits} << 16;
+}
+
+inline uint32_t to_e4m3_pair(float low, float high) {
+  return test::to_e4m3(low) | test::to_e4m3(high) << 8;
 }
 
 }  // namespace tokenyard::detail::cuda

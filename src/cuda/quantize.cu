@@ -1,0 +1,135 @@
+// dispatch_fp8: a thread turns 16 adjacent columns of a token into one vector of codes, and writes
+// it to all of the token's rows. Neighbouring lanes agree on their block's scale.
+#include "core/backend.h"
+#include "cuda/launch.cuh"
+#include "cuda/padding.cuh"
+
+namespace tokenyard::detail {
+namespace cuda {
+namespace {
+
+constexpr int kCodes = kPerVector<uint8_t>;
+
+struct QuantizeGrid {
+  Tiling tiling;  // at least a warp for each token
+  uint32_t padding_blocks;
+  uint32_t lead;  // how many tokens ahead x is prefetched
+};
+
+/// Columns beyond the row's end read as zero.
+template <class T, bool kAligned>
+__device__ void load_columns(const T* row, int64_t first, int64_t hidden, float (&values)[kCodes]) {
+  T stored[kCodes] = {};
+  if constexpr (kAligned) {
+    uint4 vectors[sizeof(T)] = {};
+#pragma unroll
+    for (int v = 0; v < int{sizeof(T)}; ++v) {
+      if (first < hidden) vectors[v] = reinterpret_cast<const uint4*>(row + first)[v];
+    }
+    memcpy(stored, vectors, sizeof(stored));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCodes; ++i) {
+      if (first + i < hidden) stored[i] = row[first + i];
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kCodes; ++i) values[i] = static_cast<float>(widen(stored[i]));
+}
+
+template <bool kAligned>
+__device__ void store_codes(uint8_t* row, int64_t first, int64_t hidden, uint4 codes) {
+  if constexpr (kAligned) {
+    store_streaming(reinterpret_cast<uint4*>(row + first), codes);
+  } else {
+    uint8_t bytes[kCodes];
+    memcpy(bytes, &codes, kCodes);
+#pragma unroll
+    for (int i = 0; i < kCodes; ++i) {
+      if (first + i < hidden) row[first + i] = bytes[i];
+    }
+  }
+}
+
+/// The whole warp must call this.
+__device__ float block_scale(const QuantizeJob& job, const float (&values)[kCodes]) {
+  uint32_t amax = 0;
+#pragma unroll
+  for (const float value : values) amax = greater(amax, __float_as_uint(value) & 0x7fffffffU);
+  for (int mask = job.block / kCodes / 2; mask > 0; mask /= 2)
+    amax = greater(amax, shuffle_xor(amax, mask));
+  return job.scale(amax);
+}
+
+__device__ uint4 encode(const float (&values)[kCodes], float factor) {
+  const auto pair = [&](int i) { return to_e4m3_pair(values[i] * factor, values[i + 1] * factor); };
+  const auto word = [&](int i) { return pair(i) | pair(i + 2) << 16; };
+  return {word(0), word(4), word(8), word(12)};
+}
+
+/// A warp reads its token's slots 32 at a time and visits those with a row, so a plan made from a
+/// mask costs little more than any other.
+template <class T, bool kAligned>
+__global__ void __launch_bounds__(kRowThreads, kAligned ? kQuantizeBlocksPerSm : 1)
+    quantize_kernel(QuantizeJob job, QuantizeGrid grid) {
+  const auto lane = static_cast<int32_t>(threadIdx.x % kWarp);
+  if (blockIdx.x < grid.padding_blocks) {
+    return zero_padding<uint8_t, kAligned>(job.codes, job.routes, grid.padding_blocks,
+                                           [&](int64_t row) {
+                                             for (int64_t b = lane; b < job.scales.rows; b += kWarp)
+                                               row_of<float>(job.scales, b)[row] = job.scale(0);
+                                           });
+  }
+  const Tiling tiling = grid.tiling;
+  const int64_t hidden = job.x.cols;
+  const uint32_t block = blockIdx.x - grid.padding_blocks;
+  const int64_t token = tiling.item(block);
+  const int64_t first = (int64_t{tiling.chunk(block)} * tiling.lanes() + tiling.lane()) * kCodes;
+  if (token + grid.lead < job.x.rows && first < hidden)
+    prefetch_to_l2(row_of<T>(job.x, token + grid.lead) + first);
+  await_inputs();
+  if (token >= job.x.rows || first - lane * kCodes >= hidden) return;
+
+  const auto row_at = [&](int64_t choice) {
+    return choice < job.routes.k
+               ? job.routes.row(static_cast<int32_t>(token), static_cast<int32_t>(choice))
+               : -1;
+  };
+  int32_t next = row_at(lane);
+  float values[kCodes];
+  load_columns<T, kAligned>(row_of<T>(job.x, token), first, hidden, values);
+  const float scale = block_scale(job, values);
+  const uint4 codes = encode(values, 1 / scale);
+  const bool leads = (first & (job.block - 1)) == 0;
+  const int64_t scale_index = first >> (__ffs(job.block) - 1);
+
+  for (int64_t choice = 0; choice < job.routes.k; choice += kWarp) {
+    const int32_t mine = next;
+    next = row_at(choice + kWarp + lane);
+    for (uint32_t live = ballot(mine >= 0); live != 0; live &= live - 1) {
+      const int32_t row = shuffle(mine, __ffs(static_cast<int>(live)) - 1);
+      if (first >= hidden) continue;
+      store_codes<kAligned>(row_of<uint8_t>(job.codes, row), first, hidden, codes);
+      if (leads) row_of<float>(job.scales, scale_index)[row] = scale;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace cuda
+
+void backend::quantize(const Cuda& device, const QuantizeJob& job) {
+  using namespace cuda;
+  const QuantizeGrid grid{
+      Tiling::of(greater<int64_t>(vectors_per_row(job.codes), kWarp)),
+      count_padding_blocks(job.codes.rows),
+      static_cast<uint32_t>(kSpreadLeadBytes / kVectorBytes / vectors_per_row(job.x))};
+  visit_float(job.x.dtype, [&](auto type) {
+    visit_alignment({job.x, job.codes}, [&](auto aligned) {
+      launch<quantize_kernel<decltype(type), decltype(aligned)::value>>(
+          device, grid.padding_blocks + grid.tiling.blocks(job.x.rows), kRowThreads, job, grid);
+    });
+  });
+}
+
+}  // namespace tokenyard::detail
