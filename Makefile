@@ -11,15 +11,15 @@ CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMA
 CPP_FILES = $(shell find include src tests benchmarks examples \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-python test-cpp test-other-cpus bench bench-cpp lint format build cpp clean
+.PHONY: demo test test-python test-cpp test-other-cpus bench bench-cpp lint format build peers cpp clean
 
 demo: build
 	python examples/round_trip.py
 
 test: test-cpp test-python
 
-test-python: build $(VENV)/has-test
-	python -m pytest --quiet -n auto --maxprocesses 4
+test-python: build peers $(VENV)/has-test
+	python -m pytest --quiet -n auto --maxprocesses 4 --dist loadgroup
 
 test-cpp: build/sanitized/build.ninja cpp
 	cmake --build build/sanitized
@@ -56,6 +56,13 @@ format: $(VENV)/has-lint
 build: $(VENV)/has-tools $(VENV)/has-build
 	$(PIP) install --no-build-isolation --editable . -Cbuild-dir=build/python \
 		-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+
+peers: build/peers/complete
+
+build/peers/complete: pyproject.toml | $(VENV)/has-pip
+	rm -rf $(@D)
+	$(PIP) install --no-deps --no-compile --ignore-requires-python --target $(@D) --group peers
+	@touch $@
 
 clean:
 	rm -rf build

@@ -99,6 +99,12 @@ combine_op = bind("combine", _fake_combine, _save_combine, _combine_backward)
 combine_backward_op = bind("combine_backward", _fake_both, _save_both, _both_backward)
 
 
+def dispatch_slots(values: Tensor, plan_rows: Tensor, sources: Tensor) -> Tensor:
+    """Moves `[..., k, n]`, with n values for each slot, to rows `[R, n]`."""
+    rows: Tensor = dispatch_op(values.flatten(0, -2), plan_rows.reshape(-1, 1), sources, None)
+    return rows
+
+
 def _check_types(op: str, name: str, values: object, plan: object, **optional: object) -> None:
     """The usual types skip this, as a call's Python time rivals a small kernel's."""
     _checks.tensor(op, name, values)

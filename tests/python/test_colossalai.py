@@ -1,10 +1,10 @@
 import sys
-import types
 
 import pytest
 import torch
 
 import tokenyard as ty
+from benchmarks.peers.loading import load
 from helpers import FLOATS, assert_all_equal, assert_close, assert_matches
 from tokenyard import reference
 from tokenyard.compat import colossalai
@@ -53,13 +53,31 @@ def test_cumsum(device, dtype, shape):
     assert_all_equal(got, [expected.int(), expected])
 
 
-def test_install_replaces_the_kernels_and_the_wrappers(monkeypatch):
-    operation = types.ModuleType("colossalai.moe._operation")
-    monkeypatch.setitem(sys.modules, operation.__name__, operation)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_install_serves_the_real_packages_own_wrappers(device, monkeypatch):
+    real = load(
+        "colossalai.moe._operation",
+        {"colossalai.quantization.fp8": {"all_to_all_single_fp8": None}},
+    )
+    monkeypatch.setitem(sys.modules, real.__name__, real)
+    their_dispatch, their_combine, their_cumsum = real.MoeDispatch, real.MoeCombine, real.moe_cumsum
     colossalai.install()
-    assert operation.MOE_KERNEL.cumsum_sub_one(torch.ones(2, 1).int()).tolist() == [[0], [1]]
     for name in "MoeDispatch", "MoeCombine", "moe_cumsum":
-        assert getattr(operation, name) is getattr(colossalai, name)
+        assert getattr(real, name) is getattr(colossalai, name)
+
+    ids, plan, *route = routing(2)
+    assert_matches(
+        lambda x: their_dispatch.apply(x, *route, E * C),
+        lambda x: reference.dispatch(x, plan),
+        torch.randn(S, 16).half(),
+    )
+    assert_matches(
+        lambda rows, logits: their_combine.apply(rows, logits, *route, E * C),
+        lambda rows, logits: reference.combine(rows, plan, logits.gather(1, ids)),
+        torch.randn(E * C, 16).half(),
+        torch.rand(S, E),
+    )
+    assert_all_equal([their_cumsum(ids, use_kernel=True)], [(ids.cumsum(0) - 1).int()])
 
 
 def test_compiles():

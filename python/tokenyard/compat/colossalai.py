@@ -16,6 +16,7 @@ from tokenyard import _checks
 from tokenyard._movement import combine_backward_op, combine_op, dispatch_op
 from tokenyard._operator import bind
 from tokenyard._scores import pick_scores, place_scores
+from tokenyard.compat._permutation import plan_from_seats
 
 __all__ = [
     "MoeCombine",
@@ -30,12 +31,6 @@ __all__ = [
 ]
 
 
-def _fake_seats(mask: Tensor, dest_idx: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
-    rows = mask.new_empty(mask.shape[::-1], dtype=torch.int32)
-    return rows, rows.new_empty(num_rows)
-
-
-_plan_from_seats = bind("plan_from_seats", _fake_seats)
 _cumsum_sub_one = bind("cumsum_sub_one", lambda mask: mask.new_empty(mask.shape))
 
 
@@ -55,7 +50,7 @@ def _seats(op: str, s: int, ec: int, mask: Tensor, dest_idx: Tensor) -> tuple[Te
     _expect(op, "dest_idx", dest_idx, k=mask.shape[0], s=s)
     if mask.dtype not in (torch.int32, torch.int64):
         mask = (mask != 0).int()
-    seats: tuple[Tensor, Tensor] = _plan_from_seats(mask, dest_idx, _checks.integer(op, "ec", ec))
+    seats: tuple[Tensor, Tensor] = plan_from_seats(mask, dest_idx, _checks.integer(op, "ec", ec))
     return seats
 
 

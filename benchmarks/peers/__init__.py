@@ -1,0 +1,58 @@
+"""Other projects' kernels. Each function returns their module, or raises ImportError."""
+
+import importlib
+from functools import cache
+from typing import Any
+
+import torch
+
+from benchmarks.peers.loading import load
+
+
+@cache
+def megatron() -> Any:
+    """Its `moe_utils`."""
+    if not hasattr(
+        torch.jit, "script"
+    ):  # older releases name it on import, and newer torch lacks it
+        vars(torch.jit)["script"] = lambda function: function
+    return importlib.import_module("megatron.core.transformer.moe.moe_utils")
+
+
+@cache
+def transformer_engine() -> Any:
+    """Its `moe_*` functions. The mask map is Triton and works; the index map is compiled."""
+    at, unused = "transformer_engine.pytorch", type("Unused", (), {})
+    return load(
+        f"{at}.permutation",
+        {
+            "transformer_engine_torch": {},
+            f"{at}.constants": {"TE_DType": {}},
+            f"{at}.quantized_tensor": {
+                "QuantizedTensor": unused,
+                "_quantized_tensor_passthrough_ops": set(),
+            },
+            f"{at}.tensor.float8_tensor": {"Float8Tensor": unused},
+            f"{at}.tensor.float8_blockwise_tensor": {"Float8BlockwiseQTensor": unused},
+            f"{at}.tensor.mxfp8_tensor": {"MXFP8Tensor": unused},
+        },
+    )
+
+
+@cache
+def liger() -> Any:
+    return load("liger_kernel.ops.fused_moe")
+
+
+@cache
+def sonic_plan() -> Any:
+    return load("sonicmoe.functional.triton_kernels")
+
+
+@cache
+def sonic_combine() -> Any:
+    def powers_of_two(low: int, high: int) -> list[int]:
+        return [2**n for n in range(low.bit_length() - 1, high.bit_length())]
+
+    stand_ins = {"sonicmoe.utils": {"get_powers_of_2": powers_of_two}}
+    return load("sonicmoe.functional.reduction_over_k_gather", stand_ins)
