@@ -1,6 +1,6 @@
 """tokenyard moves tokens to their experts and back in Mixture-of-Experts models."""
 
-from tokenyard import compat, hf, nn, reference
+from tokenyard import compat, distributed, hf, nn, reference
 from tokenyard._activation import Activation
 from tokenyard._balance import balance_loss, update_bias_, z_loss
 from tokenyard._fp8 import dispatch_fp8
@@ -23,6 +23,7 @@ __all__ = [
     "compat",
     "dispatch",
     "dispatch_fp8",
+    "distributed",
     "expert_mlp",
     "grouped_linear",
     "hf",

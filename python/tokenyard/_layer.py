@@ -70,7 +70,47 @@ def _check_tokens(x: Tensor, slots: Tensor, weights: Tensor, add: Tensor | None)
             raise ValueError(f"{_OP}: {name} has dtype {tensor.dtype}, but must be a float")
 
 
-def _wants_grad(tensors: tuple[Any, ...]) -> bool:
+def checked_operands(
+    x: Tensor,
+    routing: Tensor | Plan,
+    weights: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    b_up: Tensor | None,
+    b_down: Tensor | None,
+    add: Tensor | None,
+    activation: AnyActivation,
+) -> list[Any]:
+    """Checks `expert_mlp`'s arguments. Returns x, matrices and biases in the GEMMs' dtype."""
+    _checks.dimensions(_OP, "w_up", w_up, "E", "2I", "H")
+    _checks.dimensions(_OP, "w_down", w_down, "E", "H", "I")
+    tokens, w_up, w_down, b_up, b_down = operands(
+        _OP, "x", x, w_up=w_up, w_down=w_down, b_up=b_up, b_down=b_down
+    )
+    _check_experts(x, w_up, w_down, b_up, b_down, activation)
+    if isinstance(routing, Plan):
+        check_offsets(_OP, routing, "w_up", w_up)
+    elif not isinstance(routing, Tensor):
+        raise _checks.wrong_type(_OP, "routing", routing, "expert ids or a Plan")
+    _check_tokens(x, routing.rows if isinstance(routing, Plan) else routing, weights, add)
+    return [tokens, w_up, w_down, b_up, b_down]
+
+
+def early_addend(x: Tensor, tokens: Tensor, add: Tensor | None) -> Tensor | None:
+    """`add`, unless autocast has narrowed x to `tokens`: it must not be rounded to that dtype."""
+    return add if tokens.dtype == x.dtype else None
+
+
+def shaped_like(x: Tensor, out: Tensor, add: Tensor | None) -> Tensor:
+    """The result in x's shape and dtype, with any `add` that `early_addend` held back."""
+    if out.dim() != x.dim():
+        out = out.view(x.shape)
+    if out.dtype == x.dtype:
+        return out
+    return (out if add is None else out.float() + add).to(x.dtype)
+
+
+def wants_grad(tensors: tuple[Any, ...]) -> bool:
     """An exported program may be given inputs that do."""
     return torch.is_grad_enabled() and (
         torch.compiler.is_exporting()
@@ -84,7 +124,7 @@ def _is_plain_decoding(tensors: tuple[Any, ...]) -> bool:
         return False
     x, ids, _, w_up = tensors[:4]
     return (
-        not (x is None or ids is None or w_up is None or _wants_grad(tensors))
+        not (x is None or ids is None or w_up is None or wants_grad(tensors))
         and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
         and not any(t is not None and t.is_meta for t in tensors)
         and has_few_tokens(x, ids, w_up)
@@ -161,24 +201,11 @@ def expert_mlp(
         except ValueError:
             pass  # the checks below say what is wrong, in the same words for every batch size
 
-    _checks.dimensions(_OP, "w_up", w_up, "E", "2I", "H")
-    _checks.dimensions(_OP, "w_down", w_down, "E", "H", "I")
-    tokens, w_up, w_down, b_up, b_down = operands(
-        _OP, "x", x, w_up=w_up, w_down=w_down, b_up=b_up, b_down=b_down
-    )
-    _check_experts(x, w_up, w_down, b_up, b_down, activation)
-    if isinstance(routing, Plan):
-        check_offsets(_OP, routing, "w_up", w_up)
-    elif not isinstance(routing, Tensor):
-        raise _checks.wrong_type(_OP, "routing", routing, "expert ids or a Plan")
-    _check_tokens(x, routing.rows if isinstance(routing, Plan) else routing, weights, add)
-
-    # Under autocast, `add` must not be rounded to the narrower dtype.
-    early, late = (add, None) if tokens.dtype == x.dtype else (None, add)
-    experts = w_up, w_down, b_up, b_down
+    tokens, w_up, w_down, b_up, b_down = checked_operands(*tensors, activation)
+    experts, early = (w_up, w_down, b_up, b_down), early_addend(x, tokens, add)
     if not isinstance(activation, Activation):
         out = _unfused(tokens, _plan_of(routing, w_up), weights, experts, activation, early)
-    elif isinstance(routing, Tensor) and not _wants_grad(tensors):
+    elif isinstance(routing, Tensor) and not wants_grad(tensors):
         out = infer(tokens, routing, weights, *experts, early, *_activation.arguments(activation))
     else:
         seats = _plan_of(routing, w_up)
@@ -186,8 +213,4 @@ def expert_mlp(
         out = fused_layer(
             early, tokens, weights, *experts, *by_plan, *_activation.arguments(activation)
         )[0]
-    if out.dim() != x.dim():
-        out = out.view(x.shape)
-    if late is not None:
-        out = out.float() + late
-    return out if out.dtype == x.dtype else out.to(x.dtype)
+    return shaped_like(x, out, add)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from tokenyard._moe import MoE, RoutingStats
 from tokenyard._scatter import scatter_combine
 
-__all__ = ["ScatterCombine"]
+__all__ = ["MoE", "RoutingStats", "ScatterCombine"]
 
 
 class ScatterCombine(torch.nn.Module):

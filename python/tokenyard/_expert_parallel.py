@@ -1,0 +1,153 @@
+"""expert_mlp across the ranks of a group.
+
+A row travels with its routing: weights, and then expert ids plus one, all as floats, so that one
+collective carries both, and a padding row's zeros name no expert.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenyard import _checks, _layer
+from tokenyard._activation import SWIGLU
+from tokenyard._decode import has_few_tokens
+from tokenyard._exchange import Trip, exchange, group_size, is_gloo, swap_numbers
+from tokenyard._linear import FLOATS
+from tokenyard._movement import combine, dispatch, dispatch_slots
+from tokenyard._plan import MAX_EXPERTS, Plan, Priority, plan, plan_from_mask
+
+_OP = "distributed.expert_mlp"
+
+
+class _Shipment(NamedTuple):
+    seats: Plan
+    """From this rank's tokens to the rows that it sends."""
+    routing: Tensor
+    trip: Trip
+    wanted: list[bool]
+    """Whether any rank needs gradients to travel: of the rows, the routing and the results."""
+    slots_received: int | None = None
+
+
+def _by_rank(
+    group: Any, ids: Tensor, routing: Tensor, local: int, wanted: list[bool], common: dict[str, int]
+) -> _Shipment:
+    """A row for each distinct pair of token and rank."""
+    ranks, k = group.size(), ids.shape[-1]
+    owners = (ids.long() // local + 1).clamp(0, ranks + 1)  # the outer two are for skipped ids
+    slots = ids.new_zeros((*ids.shape[:-1], ranks + 2), dtype=torch.int32)
+    slots = slots.scatter_add_(-1, owners, slots.new_ones(()).expand(ids.shape))[..., 1:-1]
+    seats = plan_from_mask(slots, ids.shape[:-1].numel() * min(k, ranks))
+    columns = [seats.counts.long(), slots.reshape(-1, ranks).sum(0)]
+    numbers = torch.stack(columns + [torch.full_like(columns[0], wants) for wants in wanted], 1)
+    sent, (received, slots_received, *flags) = swap_numbers(_OP, group, numbers, common)
+    seats = seats._replace(sources=seats.sources[: sum(sent[0])])
+    trip, by_any = Trip(group, sent[0], received), [any(by_rank) for by_rank in flags]
+    return _Shipment(
+        seats, dispatch(routing.mT.flatten(-2), seats), trip, by_any, sum(slots_received)
+    )
+
+
+def _by_expert(
+    group: Any, seats: Plan, routing: Tensor, wanted: list[bool], common: dict[str, int]
+) -> _Shipment:
+    """A row for each seat. Only over gloo can the ranks compare arguments without a wait."""
+    if not torch.compiler.is_compiling():
+        wanted = [any(wanted)] * 3  # as another rank may want more than this one
+        if is_gloo(group, routing.device):
+            nothing = torch.empty(group.size(), 0, dtype=torch.int64, device="cpu")
+            swap_numbers(_OP, group, nothing, common)
+    rows = dispatch_slots(routing, seats.rows, seats.sources)
+    return _Shipment(seats, rows, Trip(group), wanted)
+
+
+def _local_routing(ids: Tensor, rows: Tensor, w_up: Tensor, slots: int | None) -> Tensor | Plan:
+    """Most slots that arrive are other ranks', so the buffer is cut to this one's."""
+    if slots is None or (not torch.is_grad_enabled() and has_few_tokens(rows, ids, w_up)):
+        return ids
+    seats = plan(ids, w_up.shape[0])
+    return seats._replace(sources=seats.sources[:slots])
+
+
+def expert_mlp(
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    activation: _layer.AnyActivation = SWIGLU,
+    *,
+    group: Any,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
+    add: Tensor | None = None,
+    capacity: int | None = None,
+    priority: Priority = "token",
+) -> Tensor:
+    """`tokenyard.expert_mlp`, where rank r of `group` holds the r-th block of experts.
+
+    Every rank must call it, and later run its backward pass, even with no tokens. An expert's
+    gradient is the sum over all ranks' tokens.
+
+    Args:
+        x: this rank's tokens `[..., H]`. Their number may differ between ranks.
+        expert_ids: `[..., k]` ids among all E experts. One outside `[0, E)` is skipped.
+        weights, activation, add: as in `tokenyard.expert_mlp`.
+        w_up, w_down, b_up, b_down: likewise, for this rank's `E / group.size()` experts.
+        group: a `torch.distributed` process group.
+        capacity: the most slots that one rank sends to one expert, the same on all ranks. Buffers
+            of a fixed size then travel. With None nothing is dropped, a token travels once to each
+            rank that it needs, and the call waits for the device, once, to learn the sizes.
+        priority: which slots a capacity keeps, as in `tokenyard.plan`.
+
+    Returns:
+        x's shape and dtype.
+    """
+    ranks = group_size(_OP, group)
+    _checks.tensor(_OP, "expert_ids", expert_ids)
+    tokens, w_up, w_down, b_up, b_down = _layer.checked_operands(
+        x, expert_ids, weights, w_up, w_down, b_up, b_down, add, activation
+    )
+    if expert_ids.dtype not in (torch.int32, torch.int64):
+        raise ValueError(
+            f"{_OP}: expert_ids has dtype {expert_ids.dtype}, but must be int32 or int64"
+        )
+    local = w_up.shape[0]
+    experts = _checks.integer(_OP, "the number of experts", local * ranks, 1, MAX_EXPERTS)
+    wide = torch.promote_types(tokens.dtype, torch.float32)
+    routing = torch.stack([weights.to(wide), expert_ids.clamp(-1, experts).to(wide) + 1], -1)
+    wanted = [
+        _layer.wants_grad(some)
+        for some in [(x,), (weights,), (x, weights, w_up, w_down, b_up, b_down)]
+    ]
+    common = {
+        "the number of local experts": local,
+        "the hidden width": x.shape[-1],
+        "the dtype (0 to 3: bfloat16, float32, float16, float64)": FLOATS.index(tokens.dtype),
+        "k": expert_ids.shape[-1],
+        "capacity (-1: None)": -1 if capacity is None else capacity,
+    }
+    if capacity is None:
+        if isinstance(priority, Tensor):
+            _checks.like(_OP, "priority", priority, expert_ids.shape, "expert_ids", expert_ids)
+        else:
+            _checks.one_of(_OP, "priority", priority, ("token", "choice"))
+        ship = _by_rank(group, expert_ids, routing, local, wanted, common)
+    else:
+        seats = plan(expert_ids, experts, capacity=capacity, priority=priority)
+        ship = _by_expert(group, seats, routing, wanted, common)
+
+    rows, routing = exchange(
+        ship.trip, [dispatch(tokens, ship.seats), ship.routing], ship.wanted[:2]
+    )
+    k = routing.shape[1] // 2
+    ids = routing[:, k:].detach().int() - (group.rank() * local + 1)
+    here = _local_routing(ids, rows, w_up, ship.slots_received)
+    sums = _layer.expert_mlp(
+        rows, here, routing[:, :k], w_up, w_down, activation, b_up=b_up, b_down=b_down
+    )
+    (sums,) = exchange(ship.trip.back(), [sums], ship.wanted[2:])
+    return _layer.shaped_like(
+        x, combine(sums, ship.seats, add=_layer.early_addend(x, tokens, add)), add
+    )

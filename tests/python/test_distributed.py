@@ -1,0 +1,312 @@
+"""Several ranks against one process. Each `check_` function runs on every rank."""
+
+import contextlib
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+import tokenyard as ty
+from helpers import assert_all_equal, assert_close
+from ranks import Ranks
+from tokenyard import distributed, reference
+from tokenyard.nn import MoE
+
+H, WIDTH, E, K = 16, 8, 8, 3
+SETTINGS = [
+    pytest.param(
+        (size, backend, device),
+        id=f"{size}-{backend}-{device}",
+        marks=[pytest.mark.xdist_group(f"{size}{device}"), *[pytest.mark.gpu] * (device == "cuda")],
+    )
+    for size, backend, device in [
+        (2, "gloo", "cpu"),
+        (4, "gloo", "cpu"),
+        (1, "nccl", "cuda"),
+        (2, "gloo", "cuda"),
+    ]
+]
+
+
+def on_device(device, check, *arguments):
+    with torch.device(device):
+        check(*arguments)
+
+
+@pytest.fixture(scope="module", params=SETTINGS)
+def run(request, tmp_path_factory):
+    size, backend, device = request.param
+    ranks = Ranks(size, backend, tmp_path_factory.mktemp("ranks") / "store")
+    yield lambda *call: ranks.run(on_device, device, *call)
+    ranks.close()
+
+
+def mine(tensor, group=None):
+    return tensor.chunk(dist.get_world_size(group))[dist.get_rank(group)]
+
+
+def check_against_one_process(sizes, ids_below, capacity, dtype, activation):
+    sizes, rank = sizes[: dist.get_world_size()], dist.get_rank()
+    tokens = sum(sizes)
+    ids = torch.randint(-1, ids_below, (tokens, K))
+    shapes = (
+        (tokens, H),
+        (tokens, K),
+        (tokens, H),
+        (E, 2 * WIDTH, H),
+        (E, H, WIDTH),
+        (E, 2 * WIDTH),
+        (E, H),
+    )
+    whole = [torch.randn(shape).to(dtype).double().requires_grad_() for shape in shapes]
+    x, weights, add, w_up, w_down, b_up, b_down = whole
+    plans = (
+        reference.plan(part, E, capacity=capacity, priority=by)
+        for part, by in zip(ids.split(sizes), weights.split(sizes), strict=True)
+    )
+    kept = ids.where(torch.cat([plan.rows for plan in plans]) >= 0, -1)
+    expected = reference.expert_mlp(
+        x, kept, weights, w_up, w_down, b_up=b_up, b_down=b_down, add=add
+    )
+    grad = torch.randn(tokens, H).to(dtype)
+    expected_grads = torch.autograd.grad(expected, whole, grad.double())
+
+    def share(tensors):
+        return [t.split(sizes)[rank] for t in tensors[:3]] + [mine(t) for t in tensors[3:]]
+
+    x, weights, add, w_up, w_down, b_up, b_down = own = [
+        t.detach().to(dtype).requires_grad_() for t in share(whole)
+    ]
+    ids, expected, grad = share([ids, expected, grad])
+    options = dict(
+        b_up=b_up,
+        b_down=b_down,
+        add=add,
+        capacity=capacity,
+        priority=weights,
+        group=dist.group.WORLD,
+    )
+    out = distributed.expert_mlp(x, ids, weights, w_up, w_down, activation, **options)
+    out.backward(grad)
+    with torch.no_grad():
+        inferred = distributed.expert_mlp(x, ids, weights, w_up, w_down, activation, **options)
+    for a, b in zip(
+        [out, inferred, *(t.grad for t in own)],
+        [expected, expected, *share(expected_grads)],
+        strict=True,
+    ):
+        assert_close(a, b, 0.03 if dtype == torch.bfloat16 else 1e-5)
+
+
+def swiglu(rows):
+    return reference.activate(rows, ty.Activation())
+
+
+@pytest.mark.parametrize("capacity", [None, 4, 0])
+@pytest.mark.parametrize(
+    ("sizes", "ids_below", "dtype", "activation"),
+    [
+        ([40, 7, 1, 90], E + 2, torch.float32, ty.Activation()),
+        ([40, 7, 1, 90], E, torch.bfloat16, ty.Activation()),
+        ([12, 0, 5, 0], E, torch.float32, ty.Activation()),
+        ([6, 6, 6, 6], 2, torch.float32, ty.Activation()),
+        ([6, 0, 6, 6], 2, torch.float32, swiglu),
+        ([0, 0, 0, 0], E, torch.float32, ty.Activation()),
+    ],
+    ids=["uneven", "bfloat16", "some send nothing", "some receive nothing", "unfused", "no tokens"],
+)
+def test_outputs_and_gradients_match_one_process(
+    run, sizes, ids_below, capacity, dtype, activation
+):
+    run(check_against_one_process, sizes, ids_below, capacity, dtype, activation)
+
+
+def small_problem(tokens=20):
+    experts = mine(torch.randn(E, 2 * WIDTH, H)), mine(torch.randn(E, H, WIDTH))
+    torch.manual_seed(1 + dist.get_rank())
+    return torch.randn(tokens, H), torch.randint(E, (tokens, K)), torch.rand(tokens, K), *experts
+
+
+def check_rows_sent():
+    x, ids, *rest = small_problem()
+    local = E // dist.get_world_size()
+    pairs = {(token, expert // local) for token, row in enumerate(ids.tolist()) for expert in row}
+    on_one_rank = ids[:, :1] // local * local + ids % local
+    for routing, rows in (ids, len(pairs)), (on_one_rank, len(x)):
+        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+            distributed.expert_mlp(x, routing, *rest, group=dist.group.WORLD)
+        _, tokens, _, results = (call.args for call in spy.call_args_list)
+        assert tokens[1].shape == results[0].shape == (rows, H)
+
+
+def test_a_token_travels_once_to_each_rank_and_returns_summed(run):
+    run(check_rows_sent)
+
+
+def check_gradients_wanted_by_one_rank():
+    x, *rest = small_problem()
+    grads = []
+    for wants in True, dist.get_rank() == 0:
+        tokens = x.detach().requires_grad_(wants)
+        distributed.expert_mlp(tokens, *rest, group=dist.group.WORLD).sum().backward()
+        grads.append(tokens.grad)
+    assert_all_equal(grads[1:], [grads[0] if dist.get_rank() == 0 else None])
+
+
+def test_a_rank_that_wants_no_gradient_still_serves_the_others(run):
+    run(check_gradients_wanted_by_one_rank)
+
+
+def check_refusals():
+    if dist.get_world_size() == 1:
+        return
+    x, ids, weights, w_up, w_down = small_problem()
+    group, first = dist.group.WORLD, dist.get_rank() == 0
+    with pytest.raises(ValueError, match="num_experts is 7, which does not divide"):
+        MoE(H, WIDTH, 7, K, group=group)
+    with pytest.raises(ValueError, match="local experts must be the same on all ranks"):
+        distributed.expert_mlp(
+            x, ids, weights, w_up[int(first) :], w_down[int(first) :], group=group
+        )
+    with pytest.raises(ValueError, match=r"capacity .* must be the same on all ranks"):
+        MoE(H, WIDTH, E, K, capacity_factor=1.0, group=group)(x[: 20 if first else 3])
+    with pytest.raises(ValueError, match="w_up is split over ranks"):
+        distributed.data_parallel(MoE(H, WIDTH, E, K, group=dist.new_subgroups(1)[0]))
+
+
+def test_ranks_that_disagree_all_raise(run):
+    run(check_refusals)
+
+
+class Model(torch.nn.Module):
+    def __init__(self, group):
+        super().__init__()
+        torch.manual_seed(0)
+        options = dict(shared_width=8, balance_bias=True, group=group)
+        self.layers = torch.nn.ModuleList(MoE(H, WIDTH, E, K, **options) for _ in range(2))
+
+    def forward(self, x):
+        for layer in self.layers:
+            y, stats = layer(x)
+            x = x + y
+        return x, stats
+
+
+def train(model, optimizer, batches):
+    for x in batches:
+        y, stats = model(x)
+        (y.square().mean() + stats.z_loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def assert_same_weights(split, whole, group):
+    for a, b in zip(split.parameters(), whole.parameters(), strict=True):
+        assert_close(a, mine(b, group) if a.shape != b.shape else b, 1e-4)
+
+
+def check_training():
+    for build in Model, lambda group: MoE(H, WIDTH, E, K, group=group):
+        models = []
+        for group in dist.group.WORLD, None:
+            torch.manual_seed(0)
+            models.append(build(group))
+        split, whole = models
+        batches = torch.randn(3, 24, H)
+        distributed.data_parallel(split)  # wrapping twice must not divide twice
+        wrapped = distributed.data_parallel(split)
+        train(wrapped, torch.optim.SGD(split.parameters(), 2.0), map(mine, batches))
+        train(whole, torch.optim.SGD(whole.parameters(), 2.0), batches)
+        assert_same_weights(split, whole, None)
+
+
+def test_data_parallel_steps_match_one_process(run):
+    run(check_training)
+
+
+def check_checkpoints(folder):
+    def start(group):
+        model = Model(group)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-4)
+        return (
+            model,
+            optimizer,
+            {"model": model, "optimizer": distributed.OptimizerState(model, optimizer)},
+        )
+
+    saved, optimizer, state = start(dist.group.WORLD)
+    whole, whole_optimizer, _ = start(None)
+    batches = torch.randn(4, 24, H)
+    train(distributed.data_parallel(saved), optimizer, map(mine, batches[:2]))
+    dcp.save(state, checkpoint_id=folder)
+    train(whole, whole_optimizer, batches)
+
+    halves = dist.new_subgroups(max(dist.get_world_size() // 2, 1))[0]
+    for group in None, halves, dist.group.WORLD:
+        model, optimizer, state = start(group)
+        dcp.load(state, checkpoint_id=folder)
+        if group is None:
+            train(model, optimizer, batches[2:])
+        else:
+            shares = [mine(batch, group) for batch in batches[2:]]
+            train(distributed.data_parallel(model, process_group=group), optimizer, shares)
+        assert_same_weights(model, whole, group)
+
+    saved.load_state_dict(whole.state_dict())
+    assert_same_weights(saved, whole, dist.group.WORLD)
+    saved.load_state_dict(
+        {**whole.state_dict(), "layers.0.w_up": torch.zeros_like(saved.layers[0].w_up)}
+    )
+    assert not saved.layers[0].w_up.any()
+
+
+def test_training_resumes_from_a_checkpoint_at_another_group_size(run, tmp_path):
+    run(check_checkpoints, tmp_path)
+
+
+def check_compiled_and_autocast():
+    if dist.get_world_size() > 2:
+        return
+    group, (x, *_) = dist.group.WORLD, small_problem()
+    for factor in None, 4.0:
+        layer = MoE(H, WIDTH, E, E, capacity_factor=factor, group=group, shared_width=8)
+        compiled = torch.compile(layer, fullgraph=factor is not None, backend="aot_eager")
+        results = []
+        for module, narrow in (layer, False), (compiled, False), (layer, True):
+            with torch.autocast(x.device.type, torch.bfloat16, narrow):
+                y = module(x)[0]
+            results.append([y, *torch.autograd.grad(y.square().sum(), list(layer.parameters()))])
+        for eager, traced, rounded in zip(*results, strict=True):
+            assert_close(traced, eager)
+            assert_close(rounded, eager, 0.05)
+
+
+def test_compiles_and_runs_under_autocast(run):
+    run(check_compiled_and_autocast)
+
+
+def count_waits():
+    x, ids, weights, w_up, w_down = (
+        t.bfloat16().requires_grad_() if t.is_floating_point() else t for t in small_problem(500)
+    )
+    for capacity, expected in (None, 1), (100, 0):
+        torch.cuda.set_sync_debug_mode("warn")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            out = distributed.expert_mlp(
+                x, ids, weights, w_up, w_down, group=dist.group.WORLD, capacity=capacity
+            )
+            out.sum().backward()
+        torch.cuda.set_sync_debug_mode("default")
+        assert sum("synchronizing" in str(warning.message) for warning in caught) == expected
+
+
+@pytest.mark.gpu
+def test_dropless_mode_waits_once_and_a_capacity_never(tmp_path):
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("the experts' GEMMs wait on this GPU")
+    with contextlib.closing(Ranks(1, "nccl", tmp_path / "store")) as ranks:
+        ranks.run(on_device, "cuda", count_waits)
