@@ -30,6 +30,29 @@ def test_benchmarks_refuse_a_bad_shape():
     assert done.returncode == 2 and "k <= E" in done.stderr
 
 
+def test_the_language_model_learns_repeats_and_follows_the_reference(tmp_path):
+    def losses(*options, launcher=()):
+        done = run(
+            *launcher,
+            "examples/train_language_model.py",
+            "LICENSE",
+            "--steps",
+            "20",
+            "--out",
+            tmp_path,
+            *options,
+        )
+        assert done.returncode == 0, done.stderr
+        return json.loads((tmp_path / "losses.json").read_text())
+
+    alone = losses()
+    assert alone[-1] < 0.6 * alone[0] and (tmp_path / "training.png").stat().st_size > 0
+    assert losses() == alone
+    assert losses("--reference") == pytest.approx(alone, rel=2e-3)
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    assert losses(launcher=torchrun.split()) == pytest.approx(alone, rel=2e-2)
+
+
 def test_the_instruction_set_can_be_chosen(monkeypatch):
     program = "import tokenyard; print(tokenyard.build_info()['cpu_isa'])"
     monkeypatch.setenv("TOKENYARD_CPU_ISA", "baseline")
