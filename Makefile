@@ -31,7 +31,7 @@ test-cpp: build/sanitized/build.ninja cpp
 test-other-cpus: cpp
 	tests/cpp/check_other_cpus.sh build/cpp build/aarch64
 
-bench: build
+bench: build peers $(VENV)/has-test
 	python -m benchmarks $(ARGS)
 
 bench-cpp: $(VENV)/has-tools

@@ -10,13 +10,14 @@ from pathlib import Path
 import torch
 
 import tokenyard
-from benchmarks import layer, movement, routing, runner
+from benchmarks import drop_ins, layer, movement, peers, routing, runner
 from benchmarks.workloads import MODELS, Workload
 
 SUITES = {
     "movement": movement.comparisons,
     "routing": routing.comparisons,
     "layer": layer.comparisons,
+    "drop-ins": drop_ins.comparisons,
 }
 CPU_TOKENS = 2048
 PR_SET_THP_DISABLE = 41
@@ -95,9 +96,16 @@ def main() -> None:
     setting = {"hardware": hardware(args.device), "torch": torch.__version__, "dtype": args.dtype}
     print(", ".join(f"{key}: {value}" for key, value in setting.items()))
     print(runner.table(results))
+    for name, reason in peers.missing.items():
+        print(f"Missing: {name} ({reason}). `make bench` installs it.")
     if args.json:
-        report = {**setting, "tokenyard": tokenyard.build_info(), "results": results}
-        args.json.write_text(json.dumps(report, indent=1) + "\n")
+        report = {
+            **setting,
+            "tokenyard": tokenyard.build_info(),
+            "missing": peers.missing,
+            "results": results,
+        }
+        args.json.write_text(json.dumps(report).replace(' {"workload"', '\n{"workload"') + "\n")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
-"""The whole expert layer, beside transformers' back ends if it is installed."""
+"""The whole expert layer, beside Liger's and transformers'."""
 
-import importlib.util
-import sys
+import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 import tokenyard
+from benchmarks import peers
 from benchmarks.workloads import SETS, Comparison, Workload
 
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -24,8 +24,10 @@ def layers(load: Workload) -> tuple[dict[str, Layer], list[Tensor]]:
     found: dict[str, Layer] = {
         "tokenyard": lambda x, ids, w: tokenyard.expert_mlp(x, ids, w, w_up, w_down)
     }
-    if importlib.util.find_spec("transformers") is None:
-        print("transformers is not installed, so its columns are missing", file=sys.stderr)
+    if liger := peers.find("Liger", peers.liger):
+        fused = liger.LigerFusedMoEFunction
+        found["Liger"] = lambda x, ids, w: fused.apply(x, w_up, w_down, ids.int(), w)
+    if not peers.find("transformers", partial(importlib.import_module, "transformers"), False):
         return found, [w_up, w_down]
 
     from transformers import Qwen3MoeConfig

@@ -1,4 +1,4 @@
-"""plan, dispatch and combine, beside the usual PyTorch code for each."""
+"""plan, dispatch and combine, beside the usual PyTorch code and the peers' kernels."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 import tokenyard
+from benchmarks.peers import kernels
 from benchmarks.workloads import Comparison, Contender, Workload
 
 
@@ -53,35 +54,41 @@ def comparisons(load: Workload) -> Iterator[Comparison]:
     x, rows = load.random_sets(load.tokens), load.random_sets(load.tokens * load.k)
     rounded = weights.to(load.dtype)
     one_way = x[0].nbytes + rows[0].nbytes
-
-    yield Comparison(
-        "plan",
-        {"tokenyard": lambda i: tokenyard.plan(ids, load.experts)[:3]}
-        | eager_and_compiled(sort_slots, lambda i: (ids, load.experts)),
-    )
-    yield Comparison(
-        "dispatch",
-        {"tokenyard": lambda i: tokenyard.dispatch(x[i], plan)}
-        | eager_and_compiled(lambda x, at: x.index_select(0, at), lambda i: (x[i], tokens)),
-        one_way,
-    )
-    yield Comparison(
-        "combine",
-        {"tokenyard": lambda i: tokenyard.combine(rows[i], plan, weights)}
-        | eager_and_compiled(gather_and_sum, lambda i: (rows[i], slot_rows, weights))
-        | {
-            "embedding_bag": lambda i: embedding_bag(
-                slot_rows, rows[i], mode="sum", per_sample_weights=rounded
-            )
-        },
-        one_way,
-    )
     backward = torch.ops.tokenyard.combine_backward  # what autograd calls
-    yield Comparison(
-        "combine backward",
-        {"tokenyard": lambda i: backward(x[i], rows[i], plan.rows, plan.sources, weights, True)}
-        | eager_and_compiled(
-            combine_gradients, lambda i: (x[i], rows[i], slot_rows, sources, weights)
+
+    cases = [
+        Comparison(
+            "plan",
+            {"tokenyard": lambda i: tokenyard.plan(ids, load.experts)[:3]}
+            | eager_and_compiled(sort_slots, lambda i: (ids, load.experts)),
         ),
-        one_way + rows[0].nbytes,
+        Comparison(
+            "dispatch",
+            {"tokenyard": lambda i: tokenyard.dispatch(x[i], plan)}
+            | eager_and_compiled(lambda x, at: x.index_select(0, at), lambda i: (x[i], tokens)),
+            one_way,
+        ),
+        Comparison(
+            "combine",
+            {"tokenyard": lambda i: tokenyard.combine(rows[i], plan, weights)}
+            | eager_and_compiled(gather_and_sum, lambda i: (rows[i], slot_rows, weights))
+            | {
+                "embedding_bag": lambda i: embedding_bag(
+                    slot_rows, rows[i], mode="sum", per_sample_weights=rounded
+                )
+            },
+            one_way,
+        ),
+        Comparison(
+            "combine backward",
+            {"tokenyard": lambda i: backward(x[i], rows[i], plan.rows, plan.sources, weights, True)}
+            | eager_and_compiled(
+                combine_gradients, lambda i: (x[i], rows[i], slot_rows, sources, weights)
+            ),
+            one_way + rows[0].nbytes,
+        ),
+    ]
+    kernels.enter(
+        {case.operation: case for case in cases}, kernels.Inputs(load, ids, weights, plan, x, rows)
     )
+    yield from cases

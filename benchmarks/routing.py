@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 import tokenyard
@@ -32,7 +31,7 @@ def comparisons(load: Workload) -> Iterator[Comparison]:
             )
         },
     )
-    mask = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, ids, True)
+    mask = load.dense(ids, ids >= 0)
     yield Comparison(
         "plan_from_mask", {"tokenyard": lambda i: tokenyard.plan_from_mask(mask, slots)}
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import timing
-from benchmarks.workloads import Comparison, Contender, Workload
+from benchmarks.workloads import Comparison, Workload
 
 # Some alternatives round to bf16 at every step. This only has to catch a wrong answer.
 MOST_RELATIVE_ERROR = 0.05
@@ -19,11 +19,11 @@ class Result(TypedDict):
     shape: list[int]
     operation: str
     microseconds: dict[str, float]
-    wrong: list[str]
+    untimed: dict[str, str]
 
 
-def _outputs(run: Contender) -> list[Tensor]:
-    result = run(0)
+def _outputs(case: Comparison, name: str) -> list[Tensor]:
+    result = case.readers.get(name, lambda same: same)(case.contenders[name](0))
     return [result] if isinstance(result, Tensor) else list(result)
 
 
@@ -36,35 +36,41 @@ def _agree(a: Tensor, b: Tensor) -> bool:
 
 
 def measure(load: Workload, case: Comparison, device: str, without: Collection[str]) -> Result:
-    times, wrong = {}, []
+    times, untimed = {}, {}
     if case.bytes_moved is not None:
         times["copy"] = case.bytes_moved / timing.copy_bytes_per_us(device)
-    expected = _outputs(case.contenders["tokenyard"])
+    expected = _outputs(case, "tokenyard")
     for name, run in case.contenders.items():
         if name in without:
             continue
         print(f"{load.name}: {case.operation}: {name}", file=sys.stderr, flush=True)
-        if all(_agree(a, b) for a, b in zip(_outputs(run), expected, strict=True)):
-            times[name] = timing.best_clock(run, device, case.in_graph)
+        try:
+            outputs = _outputs(case, name)
+        except Exception as error:  # another project's code may not fit this torch, GPU or shape
+            print(f"{name} failed: {error!r}", file=sys.stderr)
+            untimed[name] = "fails"
+            continue
+        if all(_agree(a, b) for a, b in zip(outputs, expected, strict=True)):
+            times[name] = timing.best_clock(run, device, case.in_graph and name not in case.waiting)
         else:
-            wrong.append(name)
+            untimed[name] = "differs"
     return Result(
         workload=load.name,
         shape=[load.tokens, load.hidden, load.experts, load.k, load.width],
         operation=case.operation,
         microseconds={name: round(time, 2) for name, time in times.items()},
-        wrong=wrong,
+        untimed=untimed,
     )
 
 
 def table(results: list[Result]) -> str:
     """Markdown, with a column for each contender."""
-    found = [name for r in results for name in (*r["microseconds"], *r["wrong"])]
+    found = [name for r in results for name in (*r["microseconds"], *r["untimed"])]
     names = sorted(dict.fromkeys(found), key=lambda name: name != "copy")
     lines = [["µs", "workload", *names]]
     for r in results:
         cells = {name: f"{time:.1f}" for name, time in r["microseconds"].items()}
-        cells |= dict.fromkeys(r["wrong"], "differs")
+        cells |= r["untimed"]
         lines.append([r["operation"], r["workload"], *(cells.get(name, "") for name in names)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])

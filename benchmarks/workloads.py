@@ -1,7 +1,8 @@
 """The shapes to time, and the description of one thing to time on them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,8 +10,8 @@ from torch import Tensor
 SETS = 4
 """Inputs and outputs rotate through this many copies, so that they do not stay in the cache."""
 
-Contender = Callable[[int], Tensor | Sequence[Tensor]]
-"""Runs an operation on one of the sets of inputs."""
+Contender = Callable[[int], Any]
+"""Runs an operation on one of the sets of inputs, and returns a tensor or several."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Workload:
         weights, ids = self.logits().softmax(-1).topk(self.k)
         return weights, ids
 
+    def dense(self, ids: Tensor, values: Tensor) -> Tensor:
+        """Values `[T, k]` in their experts' columns of `[T, E]` zeros."""
+        return values.new_zeros(self.tokens, self.experts).scatter_(1, ids, values)
+
     def random_sets(self, rows: int) -> list[Tensor]:
         return [torch.randn(rows, self.hidden, dtype=self.dtype) for _ in range(SETS)]
 
@@ -45,6 +50,10 @@ class Comparison:
     """What the operation must read and write, if a copy of that much is its floor."""
     in_graph: bool = True
     """Whether a GPU may replay it from a graph. If not, the host's time counts too."""
+    waiting: set[str] = field(default_factory=set)
+    """Contenders that wait for the GPU, and so are timed as eager calls all the same."""
+    readers: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
+    """For contenders whose result has another form: turns it into the first one's, untimed."""
 
 
 MODELS = {

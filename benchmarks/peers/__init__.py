@@ -1,12 +1,27 @@
-"""Other projects' kernels. Each function returns their module, or raises ImportError."""
+"""Other projects' kernels. Each loader returns their module, or raises ImportError."""
 
 import importlib
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 
 from benchmarks.peers.loading import load
+
+missing: dict[str, str] = {}
+"""Each peer that was wanted but could not be loaded, and why."""
+
+
+def find(name: str, loader: Callable[[], Any], needs_gpu: bool = True) -> Any:
+    """The peer's module, or None."""
+    if needs_gpu and torch.get_default_device().type != "cuda":
+        return None
+    try:
+        return loader()
+    except ImportError as error:
+        missing[name] = str(error)
+        return None
 
 
 @cache
@@ -45,14 +60,12 @@ def liger() -> Any:
 
 
 @cache
-def sonic_plan() -> Any:
-    return load("sonicmoe.functional.triton_kernels")
+def sonic() -> tuple[Any, Any]:
+    """Its plan and its combine."""
 
-
-@cache
-def sonic_combine() -> Any:
     def powers_of_two(low: int, high: int) -> list[int]:
         return [2**n for n in range(low.bit_length() - 1, high.bit_length())]
 
     stand_ins = {"sonicmoe.utils": {"get_powers_of_2": powers_of_two}}
-    return load("sonicmoe.functional.reduction_over_k_gather", stand_ins)
+    at = "sonicmoe.functional"
+    return load(f"{at}.triton_kernels"), load(f"{at}.reduction_over_k_gather", stand_ins)
