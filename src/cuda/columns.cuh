@@ -91,7 +91,9 @@ class Columns {
   [[nodiscard]] __device__ int64_t index(int i) const {
     return first_ + (kAligned ? i : i * lanes_);
   }
-  [[nodiscard]] __device__ bool has(int i) const { return kAligned || index(i) < hidden_; }
+  [[nodiscard]] __device__ bool has(int i) const {
+    return kAligned || i * lanes_ < static_cast<int>(lesser<int64_t>(hidden_ - first_, INT32_MAX));
+  }
 
   /// Columns beyond the row's end read as zero.
   __device__ uint4 load(const T* row) const {
@@ -101,7 +103,7 @@ class Columns {
     } else {
       T values[kCount];
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = has(i) ? row[index(i)] : T{};
+      for (int i = 0; i < kCount; ++i) values[i] = has(i) ? (row + first_)[i * lanes_] : T{};
       memcpy(&vector, values, kVectorBytes);
     }
     return vector;
@@ -115,7 +117,7 @@ class Columns {
       memcpy(values, &vector, kVectorBytes);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        if (has(i)) row[index(i)] = values[i];
+        if (has(i)) (row + first_)[i * lanes_] = values[i];
       }
     }
   }

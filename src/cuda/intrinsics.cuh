@@ -24,6 +24,11 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/// The same, and L2 should evict it last.
+__device__ __forceinline__ void hold_in_l2(const void* address) {
+  asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(address));
+}
+
 /// May come before await_inputs(). The value may then be out of date, so it can only feed a hint.
 /// It passes L1 by, where it would outlast the wait.
 __device__ __forceinline__ int32_t peek(const int32_t* address) {
@@ -35,6 +40,26 @@ __device__ __forceinline__ int32_t peek(const int32_t* address) {
 /// A store that L2 should write back first.
 __device__ __forceinline__ void store_streaming(uint4* address, uint4 value) {
   __stcs(address, value);
+}
+
+/// A store that L2 should write back last.
+__device__ __forceinline__ void store_held(float* address, float value) {
+  asm volatile(
+      "{.reg .b64 policy;\n\tcreatepolicy.fractional.L2::evict_last.b64 policy, 1.0;\n\t"
+      "st.global.L2::cache_hint.f32 [%0], %1, policy;}" ::"l"(address),
+      "f"(value));
+}
+
+/// A load after which L2 should evict the data first.
+__device__ __forceinline__ uint4 load_last_use(const uint4* address) { return __ldcs(address); }
+
+/// For long runs that are read once. It passes L1 by, and asks DRAM for the 256 bytes around it.
+__device__ __forceinline__ uint4 load_streaming(const uint4* address) {
+  uint4 value;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address));
+  return value;
 }
 
 // The whole warp must make each of these calls together.

@@ -1,6 +1,7 @@
 // dispatch_fp8: a thread turns 16 adjacent columns of a token into one vector of codes, and writes
 // it to all of the token's rows. Neighbouring lanes agree on their block's scale.
 #include "core/backend.h"
+#include "cuda/grid.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/padding.cuh"
 
@@ -24,7 +25,8 @@ __device__ void load_columns(const T* row, int64_t first, int64_t hidden, float 
     uint4 vectors[sizeof(T)] = {};
 #pragma unroll
     for (int v = 0; v < int{sizeof(T)}; ++v) {
-      if (first < hidden) vectors[v] = reinterpret_cast<const uint4*>(row + first)[v];
+      if (first < hidden)
+        vectors[v] = load_last_use(reinterpret_cast<const uint4*>(row + first) + v);
     }
     memcpy(stored, vectors, sizeof(stored));
   } else {
@@ -37,18 +39,25 @@ __device__ void load_columns(const T* row, int64_t first, int64_t hidden, float 
   for (int i = 0; i < kCodes; ++i) values[i] = static_cast<float>(widen(stored[i]));
 }
 
-template <bool kAligned>
-__device__ void store_codes(uint8_t* row, int64_t first, int64_t hidden, uint4 codes) {
-  if constexpr (kAligned) {
-    store_streaming(reinterpret_cast<uint4*>(row + first), codes);
-  } else {
-    uint8_t bytes[kCodes];
-    memcpy(bytes, &codes, kCodes);
-#pragma unroll
-    for (int i = 0; i < kCodes; ++i) {
-      if (first + i < hidden) row[first + i] = bytes[i];
-    }
-  }
+/// Trades a warp's codes so that each lane's lie 32 apart, and stores of single bytes coalesce.
+__device__ uint4 interleaved(uint4 codes) {
+  uint4* mine = shared_memory<uint4>() + threadIdx.x / kWarp * kWarp;
+  const auto lane = static_cast<int>(threadIdx.x % kWarp);
+  mine[lane] = codes;
+  __syncwarp();
+  return Columns<uint8_t, false>(0, lane, kWarp, kWarp * kCodes)
+      .load(reinterpret_cast<const uint8_t*>(mine));
+}
+
+/// Scales are written one at a time, far apart. L2 would stall on each for the rest of its sector,
+/// and write that back several times, so the first blocks fetch them all and ask L2 to keep them.
+__device__ void hold_scales(const Matrix& scales, uint32_t num_blocks) {
+  constexpr int kSector = 32 / sizeof(float);
+  const int64_t dense = scales.stride == scales.cols ? scales.rows * scales.cols : 0;
+  const int64_t count = lesser<int64_t>(dense, kQuantizeHeldBytes / sizeof(float));
+  for (int64_t i = grid_index() * kSector; i < count;
+       i += int64_t{num_blocks} * kRowThreads * kSector)
+    hold_in_l2(row_of<float>(scales, 0) + i);
 }
 
 /// The whole warp must call this.
@@ -70,10 +79,10 @@ __device__ uint4 encode(const float (&values)[kCodes], float factor) {
 /// A warp reads its token's slots 32 at a time and visits those with a row, so a plan made from a
 /// mask costs little more than any other.
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kRowThreads, kAligned ? kQuantizeBlocksPerSm : 1)
-    quantize_kernel(QuantizeJob job, QuantizeGrid grid) {
+__global__ void __launch_bounds__(kRowThreads) quantize_kernel(QuantizeJob job, QuantizeGrid grid) {
   const auto lane = static_cast<int32_t>(threadIdx.x % kWarp);
   if (blockIdx.x < grid.padding_blocks) {
+    hold_scales(job.scales, grid.padding_blocks);
     return zero_padding<uint8_t, kAligned>(job.codes, job.routes, grid.padding_blocks,
                                            [&](int64_t row) {
                                              for (int64_t b = lane; b < job.scales.rows; b += kWarp)
@@ -99,8 +108,9 @@ __global__ void __launch_bounds__(kRowThreads, kAligned ? kQuantizeBlocksPerSm :
   float values[kCodes];
   load_columns<T, kAligned>(row_of<T>(job.x, token), first, hidden, values);
   const float scale = block_scale(job, values);
-  const uint4 codes = encode(values, 1 / scale);
-  const bool leads = (first & (job.block - 1)) == 0;
+  const uint4 codes = kAligned ? encode(values, 1 / scale) : interleaved(encode(values, 1 / scale));
+  const Columns<uint8_t, kAligned> columns(first / (kWarp * kCodes), lane, kWarp, hidden);
+  const bool leads = first < hidden && (first & (job.block - 1)) == 0;
   const int64_t scale_index = first >> (__ffs(job.block) - 1);
 
   for (int64_t choice = 0; choice < job.routes.k; choice += kWarp) {
@@ -108,9 +118,8 @@ __global__ void __launch_bounds__(kRowThreads, kAligned ? kQuantizeBlocksPerSm :
     next = row_at(choice + kWarp + lane);
     for (uint32_t live = ballot(mine >= 0); live != 0; live &= live - 1) {
       const int32_t row = shuffle(mine, __ffs(static_cast<int>(live)) - 1);
-      if (first >= hidden) continue;
-      store_codes<kAligned>(row_of<uint8_t>(job.codes, row), first, hidden, codes);
-      if (leads) row_of<float>(job.scales, scale_index)[row] = scale;
+      if (columns.any()) columns.store(row_of<uint8_t>(job.codes, row), codes);
+      if (leads) store_held(row_of<float>(job.scales, scale_index) + row, scale);
     }
   }
 }
@@ -123,11 +132,12 @@ void backend::quantize(const Cuda& device, const QuantizeJob& job) {
   const QuantizeGrid grid{
       Tiling::of(greater<int64_t>(vectors_per_row(job.codes), kWarp)),
       count_padding_blocks(job.codes.rows),
-      static_cast<uint32_t>(kSpreadLeadBytes / kVectorBytes / vectors_per_row(job.x))};
+      static_cast<uint32_t>(kQuantizeLeadBytes / kVectorBytes / vectors_per_row(job.x))};
   visit_float(job.x.dtype, [&](auto type) {
     visit_alignment({job.x, job.codes}, [&](auto aligned) {
       launch<quantize_kernel<decltype(type), decltype(aligned)::value>>(
-          device, grid.padding_blocks + grid.tiling.blocks(job.x.rows), kRowThreads, job, grid);
+          device, grid.padding_blocks + grid.tiling.blocks(job.x.rows),
+          Block(kRowThreads, kQuantizeSharedBytes), job, grid);
     });
   });
 }

@@ -103,6 +103,8 @@ void backend::reduce(const Cuda& device, const ReduceJob& job, const Routes& rou
     launch_sparse_reduce(device, job, routes);
   } else if (Tiling::of(vectors_per_row(job.out)).blocks(job.out.rows) <= kReduceSmallGrid) {
     launch_reduce<ReduceSmall>(device, job, lists);
+  } else if (routes.k == 1) {
+    launch_reduce<ReduceOne>(device, job, lists);
   } else if (routes.k <= ReduceFew::kRows) {
     launch_reduce<ReduceFew>(device, job, lists);
   } else {

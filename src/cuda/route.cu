@@ -136,7 +136,8 @@ __device__ int choose_in_runs(const RouteJob& job, const Logits<T>& logits, Soft
 
 /// A warp takes a token. kRun is 0 for the tournament.
 template <class T, int kRun>
-__global__ void __launch_bounds__(kRouteThreads, kRun == 4 ? 16 : 10) route_kernel(RouteJob job) {
+__global__ void __launch_bounds__(kRouteThreads, kRun == 4 ? most_resident(kRouteThreads) : 10)
+    route_kernel(RouteJob job) {
   constexpr int kChoices = kRun == 0 ? kChoicesPerLane : 1;
   const int64_t token = grid_index() / kWarp;
   await_inputs();

@@ -16,6 +16,7 @@ struct SpreadGrid {
   uint32_t items_per_token;
   uint32_t padding_blocks;  // come first, and only write zeros
   uint32_t lead;            // how many tokens ahead x is prefetched
+  uint32_t slice_blocks;    // if not 0, each chunk of columns has this many blocks in a row
 };
 
 /// One thread's share of a work item.
@@ -112,12 +113,14 @@ __device__ void sum_over_lanes(S (&values)[kSpreadChoices], const Tiling& tiling
 /// With dots, an item stays within one block, so no sum needs atomics. Items of the same token are
 /// neighbours in the grid, and all but the first find x in L2.
 template <class T, bool kAligned, bool kDots>
-__global__ void __launch_bounds__(kRowThreads, kAligned ? kSpreadBlocksPerSm : 1)
+__global__ void __launch_bounds__(kRowThreads, kAligned || kDots ? kSpreadBlocksPerSm : 1)
     spread_kernel(SpreadJob job, SpreadGrid grid) {
   if (blockIdx.x < grid.padding_blocks)
     return zero_padding<T, kAligned>(job.out, job, grid.padding_blocks, [](int64_t) {});
   const Tiling tiling = grid.tiling;
-  const uint32_t block = blockIdx.x - grid.padding_blocks;
+  uint32_t block = blockIdx.x - grid.padding_blocks;
+  if (!kDots && grid.slice_blocks != 0)
+    block = block % grid.slice_blocks * tiling.chunks + block / grid.slice_blocks;
   const uint32_t token = tiling.item(block) / grid.items_per_token;
   const auto choice =
       static_cast<int32_t>(tiling.item(block) % grid.items_per_token * kSpreadChoices);
@@ -203,10 +206,20 @@ void launch_spread(const Cuda& device, const SpreadJob& job) {
   const int64_t padding_blocks = count_padding_blocks(vectors > 0 ? job.out.rows : 0);
 
   Tiling tiling = Tiling::of(ceil_div(vectors, kSpreadVectors));
+  // A gather reads each token many times, far apart. So it goes through a large x in slices of
+  // columns that stay in L2.
+  const bool slices = !kDots && job.gathers() && job.out.rows > job.x.rows;
+  while (slices && tiling.lane_bits > kLeastSliceLaneBits &&
+         (job.x.rows * kSpreadVectors * kVectorBytes << tiling.lane_bits) > kGatherSliceBytes) {
+    --tiling.lane_bits;
+    tiling.chunks = static_cast<uint32_t>(
+        lesser<int64_t>(ceil_div(vectors, kSpreadVectors << tiling.lane_bits), INT32_MAX));
+  }
   if (kDots || padding_blocks + tiling.blocks(items) > INT32_MAX) tiling.chunks = 1;
   const SpreadGrid grid{
       tiling, static_cast<uint32_t>(items_per_token), static_cast<uint32_t>(padding_blocks),
-      static_cast<uint32_t>(kSpreadLeadBytes / kVectorBytes / std::max<int64_t>(vectors, 1))};
+      static_cast<uint32_t>(kSpreadLeadBytes / kVectorBytes / std::max<int64_t>(vectors, 1)),
+      static_cast<uint32_t>(slices ? tiling.blocks(items) / tiling.chunks : 0)};
   visit_alignment({job.x, job.out, job.dot_with}, [&](auto aligned) {
     if (is_sparse(job.routes)) {
       return launch<sparse_spread_kernel<T, decltype(aligned)::value, kDots>>(

@@ -42,6 +42,12 @@ __device__ __forceinline__ Vector load_if(bool wanted, const T* base, int64_t of
   return wanted && base != nullptr ? *reinterpret_cast<const Vector*>(base + offset) : Vector{};
 }
 
+template <class T>
+__device__ __forceinline__ uint4 stream_if(bool wanted, const T* base, int64_t offset) {
+  return wanted && base != nullptr ? load_streaming(reinterpret_cast<const uint4*>(base + offset))
+                                   : uint4{};
+}
+
 /// Tensor cores, for aligned 16-bit [out, in] weights. A lane's vector holds other depths than mma
 /// expects, but its input's holds the same ones, so the sum is the same.
 template <class T>
@@ -64,7 +70,7 @@ struct RowMajorProduct {
       for (int v = 0; v < kProductVectors; ++v) {
         const int64_t at = first + v * 32 + in.quarter * 8;
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) a[v][r] = load_if<uint4>(at < in.depth(), weights[r], at);
+        for (int r = 0; r < kRows; ++r) a[v][r] = stream_if(at < in.depth(), weights[r], at);
         b[v] = load_if<uint4>(at < in.depth(), x, at);
       }
 #pragma unroll
@@ -102,7 +108,7 @@ struct ColumnMajorProduct {
         const int64_t at = first + v * 16 + in.quarter * 4;
 #pragma unroll
         for (int d = 0; d < 4; ++d)
-          a[v][d] = load_if<uint4>(at < in.depth(), weights, (at + d) * in.job.weight.stride);
+          a[v][d] = stream_if(at < in.depth(), weights, (at + d) * in.job.weight.stride);
         b[v] = load_if<uint64_t>(at < in.depth(), x, at);
       }
 #pragma unroll

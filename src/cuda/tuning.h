@@ -10,6 +10,15 @@ constexpr int kWarp = 32;
 /// About one block for each of two slots on every multiprocessor.
 constexpr int kBlocksToFillGpu = 264;
 
+/// The most blocks of `threads` that a multiprocessor holds, for a kernel's launch bounds.
+constexpr int most_resident(int threads) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ != 800 && (__CUDA_ARCH__ < 900 || __CUDA_ARCH__ >= 1100)
+  return 1536 / threads;
+#else
+  return 2048 / threads;
+#endif
+}
+
 /// Kernels with this much shared memory all split L1 the same way. A busy multiprocessor cannot
 /// change its split, so a kernel that launched early would crowd onto the few idle ones.
 constexpr unsigned kCarveoutFromBytes = 4096;
@@ -30,8 +39,9 @@ struct ReduceShape {
 /// Four loads in flight. Eight would cost too many resident threads...
 using ReduceMany = ReduceShape<4, 1, 10>;
 using ReduceFew = ReduceShape<2, 2, 9>;
+using ReduceOne = ReduceShape<1, 4, 7>;
 using ReduceSorted = ReduceShape<4, 1, 9>;
-using ReduceUnaligned = ReduceShape<4, 1, 1>;
+using ReduceUnaligned = ReduceShape<2, 1, 9>;
 /// ...except in a grid of at most this many blocks, which waits on latency alone.
 using ReduceSmall = ReduceShape<8, 1, 1>;
 constexpr int kReduceSmallGrid = 512;
@@ -43,10 +53,18 @@ constexpr int kReducePrefetchRows = 4;
 constexpr int kSpreadVectors = 2;
 constexpr int kSpreadChoices = 2;
 constexpr int kSpreadBlocksPerSm = 8;
+/// The part of x that a gather keeps in L2, and the fewest lanes that then share a row.
+constexpr int64_t kGatherSliceBytes = 8 << 20;
+constexpr int kLeastSliceLaneBits = 3;
 /// How far ahead spread fetches x into L2, so that its writes never wait for a DRAM read.
 constexpr int64_t kSpreadLeadBytes = 3 << 20;
 
-constexpr int kQuantizeBlocksPerSm = 12;
+/// dispatch_fp8 needs L2 for its scales, so it looks less far ahead than spread...
+constexpr int64_t kQuantizeLeadBytes = 3 << 19;
+/// ...and holds at most this much of them there.
+constexpr int64_t kQuantizeHeldBytes = 16 << 20;
+/// More than it uses: this keeps it to seven resident blocks, whose writes lie closer together.
+constexpr int kQuantizeSharedBytes = 16000;
 
 /// Plans with fewer choices than this are walked slot by slot, however many have no row.
 constexpr int kSparseFromChoices = 8;

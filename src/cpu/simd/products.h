@@ -9,7 +9,7 @@ namespace tokenyard::detail::simd::TOKENYARD_ISA {
 /// kRows rows share each load of the input, and keep as many streams of weights in flight.
 template <class Format, int kRows>
 void multiply_rows(const typename Format::Element* weight, int64_t stride, const void* in,
-                   int64_t depth, float* out) {
+                   int64_t depth, float* out, int out_stride) {
   using P = Pack<Format>;
   Floats sums[kRows][Format::kParts];
 #pragma GCC unroll 8
@@ -29,22 +29,25 @@ void multiply_rows(const typename Format::Element* weight, int64_t stride, const
   if (first < depth) step(first, depth - first);
 #pragma GCC unroll 4
   for (int row = 0; row < kRows; ++row)
-    out[row] = total<float>(Format::kParts == 1 ? sums[row][0]
-                                                : sums[row][0] + sums[row][Format::kParts - 1]);
+    out[row * out_stride] = total<float>(
+        Format::kParts == 1 ? sums[row][0] : sums[row][0] + sums[row][Format::kParts - 1]);
 }
 
 template <class Format>
 void multiply(const ProductArgs& args) {
   constexpr int kRows = 4;
   const auto* weight = static_cast<const typename Format::Element*>(args.weight);
-  for (int row = 0; row < args.outputs;) {
-    const bool is_full = row + kRows <= args.outputs;
-    for (int i = 0; i < args.count; ++i) {
-      (is_full ? multiply_rows<Format, kRows>
-               : multiply_rows<Format, 1>)(weight + row * args.stride, args.stride, args.in[i],
-                                           args.depth, args.out[i] + row);
-    }
-    row += is_full ? kRows : 1;
+  // Rows that go together lie far apart, so that each stream runs on into its next row.
+  const int apart = args.outputs / kRows;
+  for (int row = 0; row < apart; ++row) {
+    for (int i = 0; i < args.count; ++i)
+      multiply_rows<Format, kRows>(weight + row * args.stride, apart * args.stride, args.in[i],
+                                   args.depth, args.out[i] + row, apart);
+  }
+  for (int row = apart * kRows; row < args.outputs; ++row) {
+    for (int i = 0; i < args.count; ++i)
+      multiply_rows<Format, 1>(weight + row * args.stride, 0, args.in[i], args.depth,
+                               args.out[i] + row, 0);
   }
 }
 

@@ -21,8 +21,13 @@ inline void prefetch_to_l2(const void* address) {
   [[maybe_unused]] const char byte = *static_cast<const volatile char*>(address);
 }
 
+inline void hold_in_l2(const void* address) { prefetch_to_l2(address); }
+
 inline int32_t peek(const int32_t* address) { return *address; }
 
+inline uint4 load_streaming(const uint4* address) { return *address; }
+inline uint4 load_last_use(const uint4* address) { return *address; }
+inline void store_held(float* address, float value) { *address = value; }
 inline void store_streaming(uint4* address, uint4 value) { *address = value; }
 
 inline uint32_t ballot(bool vote) {
