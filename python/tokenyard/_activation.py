@@ -1,8 +1,11 @@
 """What an expert does between its two matrices."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
+
+from torch import Tensor
 
 from tokenyard import _checks
 
@@ -38,6 +41,7 @@ class Activation:
 
 
 SWIGLU = Activation()
+AnyActivation = Activation | Callable[[Tensor], Tensor]
 
 
 def arguments(activation: Activation) -> tuple[int, int, float, float, float]:

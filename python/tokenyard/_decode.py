@@ -8,7 +8,6 @@ from torch import Tensor
 from tokenyard import _activation, _gemm
 from tokenyard._fused_layer import fused_layer
 from tokenyard._operator import bind_final, define
-from tokenyard._plan import plan
 
 # Slots per expert, on average, up to which streaming wins. See docs/performance.md.
 _BEATS_GROUPED_GEMM = 3
@@ -39,15 +38,9 @@ def _fake(x: Tensor, *rest: Any) -> Tensor:
 decode = bind_final("decode", _fake)
 
 
-def _infer(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, w_up: Tensor, w_down: Tensor, *rest: Any
-) -> Any:
-    if has_few_tokens(x, expert_ids, w_up):
-        return decode(x, expert_ids, weights, w_up, w_down, *rest)
-    b_up, b_down, add, *activation = rest
-    seats = plan(expert_ids, len(w_up))
-    tensors = x, weights, w_up, w_down, b_up, b_down, seats.rows, seats.sources, seats.offsets
-    return fused_layer(add, *tensors, False, *activation)[0].view(x.shape)
+def _infer(x: Tensor, expert_ids: Tensor, weights: Tensor, w_up: Tensor, *rest: Any) -> Any:
+    run = decode if has_few_tokens(x, expert_ids, w_up) else fused_layer
+    return run(x, expert_ids, weights, w_up, *rest).view(x.shape)
 
 
 _SCHEMA = (

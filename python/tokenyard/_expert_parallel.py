@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from tokenyard import _checks, _layer
-from tokenyard._activation import SWIGLU
+from tokenyard._activation import SWIGLU, AnyActivation
 from tokenyard._decode import has_few_tokens
 from tokenyard._exchange import Trip, exchange, group_size, is_gloo, swap_numbers
+from tokenyard._layer_checks import checked_operands
 from tokenyard._linear import FLOATS
 from tokenyard._movement import combine, dispatch, dispatch_slots
 from tokenyard._plan import MAX_EXPERTS, Plan, Priority, plan, plan_from_mask
@@ -30,6 +31,11 @@ class _Shipment(NamedTuple):
     slots_received: int | None = None
 
 
+def _cut(seats: Plan, num_rows: int) -> Plan:
+    """Drops padding from the end. torch 2.11 cannot trace `_replace` across the wait."""
+    return Plan(seats.rows, seats.sources[:num_rows], seats.counts, seats.offsets, seats.demand)
+
+
 def _by_rank(
     group: Any, ids: Tensor, routing: Tensor, local: int, wanted: list[bool], common: dict[str, int]
 ) -> _Shipment:
@@ -42,7 +48,7 @@ def _by_rank(
     columns = [seats.counts.long(), slots.reshape(-1, ranks).sum(0)]
     numbers = torch.stack(columns + [torch.full_like(columns[0], wants) for wants in wanted], 1)
     sent, (received, slots_received, *flags) = swap_numbers(_OP, group, numbers, common)
-    seats = seats._replace(sources=seats.sources[: sum(sent[0])])
+    seats = _cut(seats, sum(sent[0]))
     trip, by_any = Trip(group, sent[0], received), [any(by_rank) for by_rank in flags]
     return _Shipment(
         seats, dispatch(routing.mT.flatten(-2), seats), trip, by_any, sum(slots_received)
@@ -53,11 +59,12 @@ def _by_expert(
     group: Any, seats: Plan, routing: Tensor, wanted: list[bool], common: dict[str, int]
 ) -> _Shipment:
     """A row for each seat. Only over gloo can the ranks compare arguments without a wait."""
-    if not torch.compiler.is_compiling():
-        wanted = [any(wanted)] * 3  # as another rank may want more than this one
-        if is_gloo(group, routing.device):
-            nothing = torch.empty(group.size(), 0, dtype=torch.int64, device="cpu")
-            swap_numbers(_OP, group, nothing, common)
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager and is_gloo(group, routing.device):
+        nothing = torch.empty(group.size(), 0, dtype=torch.int64, device="cpu")
+        swap_numbers(_OP, group, nothing, common)
+    # Another rank may want more than this one. A compiled graph can serve only its own inputs.
+    wanted = [is_eager and any(wanted)] * 3
     rows = dispatch_slots(routing, seats.rows, seats.sources)
     return _Shipment(seats, rows, Trip(group), wanted)
 
@@ -66,8 +73,7 @@ def _local_routing(ids: Tensor, rows: Tensor, w_up: Tensor, slots: int | None) -
     """Most slots that arrive are other ranks', so the buffer is cut to this one's."""
     if slots is None or (not torch.is_grad_enabled() and has_few_tokens(rows, ids, w_up)):
         return ids
-    seats = plan(ids, w_up.shape[0])
-    return seats._replace(sources=seats.sources[:slots])
+    return _cut(plan(ids, w_up.shape[0]), slots)
 
 
 def expert_mlp(
@@ -76,7 +82,7 @@ def expert_mlp(
     weights: Tensor,
     w_up: Tensor,
     w_down: Tensor,
-    activation: _layer.AnyActivation = SWIGLU,
+    activation: AnyActivation = SWIGLU,
     *,
     group: Any,
     b_up: Tensor | None = None,
@@ -106,7 +112,7 @@ def expert_mlp(
     """
     ranks = group_size(_OP, group)
     _checks.tensor(_OP, "expert_ids", expert_ids)
-    tokens, w_up, w_down, b_up, b_down = _layer.checked_operands(
+    tokens, w_up, w_down, b_up, b_down = checked_operands(
         x, expert_ids, weights, w_up, w_down, b_up, b_down, add, activation
     )
     if expert_ids.dtype not in (torch.int32, torch.int64):

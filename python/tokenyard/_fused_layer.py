@@ -9,6 +9,8 @@ from tokenyard import _activation, _gemm
 from tokenyard._linear import PLAN_SCHEMA, experts_of, row_experts
 from tokenyard._movement import combine_backward_op, combine_op, dispatch_op
 from tokenyard._operator import Gradients, bind, bind_final, define
+from tokenyard._plan import Plan
+from tokenyard._plan import plan as make_plan
 from tokenyard._scatter import scatter_combine
 from tokenyard._scores import place_scores
 
@@ -26,7 +28,7 @@ class Inputs(NamedTuple):
     sources: Tensor
     offsets: Tensor
 
-    def up_bias(self) -> tuple[Tensor | None, Tensor | None]:
+    def up_bias(self) -> tuple[Any, Any]:
         return self.b_up, None if self.b_up is None else row_experts(self.sources, self.offsets)
 
     def by_expert(self) -> tuple[Tensor, Tensor]:
@@ -91,6 +93,8 @@ def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *args: Any) -> lis
     given, activation = _split(args)
     plan, offsets = (given.plan_rows, given.sources), given.offsets
     wants = {name for name, wants in zip(Inputs._fields, wanted, strict=False) if wants}
+    up_bias = given.up_bias()
+    by_expert = None if given.b_down is None else given.by_expert()
     grads = {}
 
     if wants - {"b_down"}:
@@ -100,7 +104,7 @@ def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *args: Any) -> lis
         else:
             grad_activated = pre.new_zeros(len(pre), given.w_down.shape[2])
         grad_pre, grads["weights"], scaled = _activate_backward(
-            grad_activated, given.weights, pre, *plan, *given.up_bias(), *activation
+            grad_activated, given.weights, pre, *plan, *up_bias, *activation
         )
         del grad_activated
         if "w_down" in wants:
@@ -115,17 +119,15 @@ def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *args: Any) -> lis
             _gemm.multiply(grad_pre, given.w_up.mT, offsets), *plan, None, None
         ).view(given.x.shape)
     if "b_up" in wants:
-        grads["b_up"] = scatter_combine(
-            grad_pre, row_experts(given.sources, offsets), None, len(given.w_up)
-        )
+        grads["b_up"] = scatter_combine(grad_pre, up_bias[1], None, len(given.w_up))
     if "weights" in wants:
-        if given.b_down is not None:
+        if by_expert is not None:
             grads["weights"] += combine_backward_op(
-                grad, given.b_down, *given.by_expert(), grads["weights"], False
+                grad, given.b_down, *by_expert, grads["weights"], False
             )[1]
         grads["weights"] = grads["weights"].to(given.weights.dtype)
-    if "b_down" in wants:
-        experts, sources = given.by_expert()
+    if by_expert is not None and "b_down" in wants:
+        experts, sources = by_expert
         dense = place_scores(
             given.weights, experts.view(-1, experts.shape[-1]), sources, 1, len(sources), grad.dtype
         )
@@ -169,7 +171,7 @@ _SCHEMA = (
     "Tensor x, Tensor weights, Tensor w_up, Tensor w_down, Tensor? b_up, Tensor? b_down, "
     f"{PLAN_SCHEMA}, bool is_given, {_activation.SCHEMA}"
 )
-fused_layer = bind(
+_layer = bind(
     define("expert_mlp", f"(Tensor? add, {_SCHEMA}) -> (Tensor, Tensor)", _forward),
     _fake_forward,
     _save,
@@ -183,3 +185,15 @@ _layer_backward = bind_final(
     ),
     _fake_gradients,
 )
+
+
+def plan_of(routing: Tensor | Plan, w_up: Tensor) -> Plan:
+    return routing if isinstance(routing, Plan) else make_plan(routing, w_up.shape[0])
+
+
+def fused_layer(x: Tensor, routing: Tensor | Plan, weights: Tensor, *rest: Any) -> Any:
+    """Takes the same arguments as the decoding operator, or a plan in place of the ids."""
+    w_up, w_down, b_up, b_down, add, *activation = rest
+    seats = plan_of(routing, w_up)
+    given = Inputs(x, weights, w_up, w_down, b_up, b_down, seats.rows, seats.sources, seats.offsets)
+    return _layer(add, *given, isinstance(routing, Plan), *activation)[0]

@@ -1,6 +1,5 @@
-"""expert_mlp: its checks, and the choice of a path."""
+"""expert_mlp: the choice of a path."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,92 +7,16 @@ import torch
 from torch import Tensor
 
 from tokenyard import _activation, _checks
-from tokenyard._activation import SWIGLU, Activation
+from tokenyard._activation import SWIGLU, Activation, AnyActivation
 from tokenyard._decode import decode, has_few_tokens, infer
-from tokenyard._fused_layer import fused_layer
-from tokenyard._linear import FLOATS, check_offsets, grouped_linear, operands
+from tokenyard._fused_layer import fused_layer, plan_of
+from tokenyard._layer_checks import checked_operands
+from tokenyard._linear import grouped_linear
 from tokenyard._movement import combine, dispatch
-from tokenyard._plan import Plan, plan
+from tokenyard._plan import Plan
 
-AnyActivation = Activation | Callable[[Tensor], Tensor]
 _OP = "expert_mlp"
 _USUAL_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
-
-
-def _check_experts(
-    x: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    b_up: Tensor | None,
-    b_down: Tensor | None,
-    activation: AnyActivation,
-) -> None:
-    experts, up_width, hidden = w_up.shape
-    width = w_down.shape[2]
-    if isinstance(activation, Activation):
-        factor = 1 if activation.layout == "ungated" else 2
-        if up_width != factor * width:
-            raise ValueError(
-                f"{_OP}: w_up has shape {list(w_up.shape)}, but the layout {activation.layout!r} "
-                f"and w_down {list(w_down.shape)} make it {[experts, factor * width, hidden]}"
-            )
-    elif not callable(activation):
-        raise _checks.wrong_type(_OP, "activation", activation, "an Activation or a callable")
-    if experts == 0 or width == 0:
-        raise ValueError(
-            f"{_OP}: w_down has shape {list(w_down.shape)}, but E and I must be at least 1"
-        )
-    _checks.like(_OP, "w_down", w_down, (experts, hidden, width), "w_up", w_up)
-    _checks.like(_OP, "x", x, (*x.shape[:-1], hidden), "w_up", w_up)
-    if b_up is not None:
-        _checks.like(_OP, "b_up", b_up, (experts, up_width), "w_up", w_up)
-    if b_down is not None:
-        _checks.like(_OP, "b_down", b_down, (experts, hidden), "w_down", w_down)
-
-
-def _check_tokens(x: Tensor, slots: Tensor, weights: Tensor, add: Tensor | None) -> None:
-    given, routed = x.shape[:-1], slots.shape[:-1]
-    if slots.dim() == 0 or (
-        given != routed
-        and (min(len(given), len(routed)) > 1 or math.prod(given) != math.prod(routed))
-    ):
-        raise ValueError(
-            f"{_OP}: x has shape {list(x.shape)}, but routing has {list(slots.shape)} slots"
-        )
-    if slots.device != x.device:
-        raise ValueError(f"{_OP}: routing is on {slots.device}, but x is on {x.device}")
-    _checks.like(_OP, "weights", weights, slots.shape, "routing", slots)
-    if add is not None:
-        _checks.like(_OP, "add", add, x.shape, "x", x)
-    for name, tensor in ("weights", weights), ("add", add):
-        if tensor is not None and tensor.dtype not in FLOATS:
-            raise ValueError(f"{_OP}: {name} has dtype {tensor.dtype}, but must be a float")
-
-
-def checked_operands(
-    x: Tensor,
-    routing: Tensor | Plan,
-    weights: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    b_up: Tensor | None,
-    b_down: Tensor | None,
-    add: Tensor | None,
-    activation: AnyActivation,
-) -> list[Any]:
-    """Checks `expert_mlp`'s arguments. Returns x, matrices and biases in the GEMMs' dtype."""
-    _checks.dimensions(_OP, "w_up", w_up, "E", "2I", "H")
-    _checks.dimensions(_OP, "w_down", w_down, "E", "H", "I")
-    tokens, w_up, w_down, b_up, b_down = operands(
-        _OP, "x", x, w_up=w_up, w_down=w_down, b_up=b_up, b_down=b_down
-    )
-    _check_experts(x, w_up, w_down, b_up, b_down, activation)
-    if isinstance(routing, Plan):
-        check_offsets(_OP, routing, "w_up", w_up)
-    elif not isinstance(routing, Tensor):
-        raise _checks.wrong_type(_OP, "routing", routing, "expert ids or a Plan")
-    _check_tokens(x, routing.rows if isinstance(routing, Plan) else routing, weights, add)
-    return [tokens, w_up, w_down, b_up, b_down]
 
 
 def early_addend(x: Tensor, tokens: Tensor, add: Tensor | None) -> Tensor | None:
@@ -119,7 +42,7 @@ def wants_grad(tensors: tuple[Any, ...]) -> bool:
 
 
 def _is_plain_decoding(tensors: tuple[Any, ...]) -> bool:
-    """Whether to skip the checks here, which take longer than a decoding step, for C++'s."""
+    """Whether to skip the checks in Python, which take longer than a decoding step, for C++'s."""
     if torch.compiler.is_compiling() or not _USUAL_TYPES.issuperset(map(type, tensors)):
         return False
     x, ids, _, w_up = tensors[:4]
@@ -129,10 +52,6 @@ def _is_plain_decoding(tensors: tuple[Any, ...]) -> bool:
         and not any(t is not None and t.is_meta for t in tensors)
         and has_few_tokens(x, ids, w_up)
     )
-
-
-def _plan_of(routing: Tensor | Plan, w_up: Tensor) -> Plan:
-    return routing if isinstance(routing, Plan) else plan(routing, w_up.shape[0])
 
 
 def _unfused(
@@ -199,18 +118,16 @@ def expert_mlp(
             out: Tensor = decode(*tensors, *_activation.arguments(activation))
             return out
         except ValueError:
-            pass  # the checks below say what is wrong, in the same words for every batch size
+            pass  # the checks in Python say what is wrong, in the same words for every batch size
 
     tokens, w_up, w_down, b_up, b_down = checked_operands(*tensors, activation)
     experts, early = (w_up, w_down, b_up, b_down), early_addend(x, tokens, add)
     if not isinstance(activation, Activation):
-        out = _unfused(tokens, _plan_of(routing, w_up), weights, experts, activation, early)
+        out = _unfused(tokens, plan_of(routing, w_up), weights, experts, activation, early)
     elif isinstance(routing, Tensor) and not wants_grad(tensors):
         out = infer(tokens, routing, weights, *experts, early, *_activation.arguments(activation))
     else:
-        seats = _plan_of(routing, w_up)
-        by_plan = seats.rows, seats.sources, seats.offsets, isinstance(routing, Plan)
         out = fused_layer(
-            early, tokens, weights, *experts, *by_plan, *_activation.arguments(activation)
-        )[0]
+            tokens, routing, weights, *experts, early, *_activation.arguments(activation)
+        )
     return shaped_like(x, out, add)

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import Parameter, functional
 
 from tokenyard import _checks, _expert_parallel
-from tokenyard._activation import SWIGLU, Activation
+from tokenyard._activation import SWIGLU, Activation, AnyActivation
 from tokenyard._balance import balance_loss, z_loss
 from tokenyard._exchange import group_size
-from tokenyard._layer import AnyActivation, expert_mlp
+from tokenyard._layer import expert_mlp
 from tokenyard._plan import plan
 from tokenyard._route import Score, route
 from tokenyard._shards import EXPERT_WEIGHTS, as_shard, own_block

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tokenyard import reference
-from tokenyard._activation import Activation
-from tokenyard._layer import AnyActivation, expert_mlp
+from tokenyard._activation import Activation, AnyActivation
+from tokenyard._layer import expert_mlp
 
 __all__ = ["register"]
 

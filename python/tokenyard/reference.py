@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenyard._activation import SWIGLU, Activation
-from tokenyard._layer import AnyActivation
+from tokenyard._activation import SWIGLU, Activation, AnyActivation
 from tokenyard._plan import Plan, Priority, count_rows
 from tokenyard._route import Score
 

@@ -40,7 +40,13 @@ def on_device(device, check, *arguments):
 def run(request, tmp_path_factory):
     size, backend, device = request.param
     ranks = Ranks(size, backend, tmp_path_factory.mktemp("ranks") / "store")
-    yield lambda *call: ranks.run(on_device, device, *call)
+
+    def run(*call, sizes=(1, 2, 4)):
+        if size not in sizes:
+            pytest.skip(f"needs one of {sizes} ranks")
+        ranks.run(on_device, device, *call)
+
+    yield run
     ranks.close()
 
 
@@ -161,8 +167,6 @@ def test_a_rank_that_wants_no_gradient_still_serves_the_others(run):
 
 
 def check_refusals():
-    if dist.get_world_size() == 1:
-        return
     x, ids, weights, w_up, w_down = small_problem()
     group, first = dist.group.WORLD, dist.get_rank() == 0
     with pytest.raises(ValueError, match="num_experts is 7, which does not divide"):
@@ -178,7 +182,7 @@ def check_refusals():
 
 
 def test_ranks_that_disagree_all_raise(run):
-    run(check_refusals)
+    run(check_refusals, sizes=(2, 4))
 
 
 class Model(torch.nn.Module):
@@ -268,8 +272,6 @@ def test_training_resumes_from_a_checkpoint_at_another_group_size(run, tmp_path)
 
 
 def check_compiled_and_autocast():
-    if dist.get_world_size() > 2:
-        return
     group, (x, *_) = dist.group.WORLD, small_problem()
     for factor in None, 4.0:
         layer = MoE(H, WIDTH, E, E, capacity_factor=factor, group=group, shared_width=8)
@@ -285,7 +287,7 @@ def check_compiled_and_autocast():
 
 
 def test_compiles_and_runs_under_autocast(run):
-    run(check_compiled_and_autocast)
+    run(check_compiled_and_autocast, sizes=(1, 2))
 
 
 def count_waits():

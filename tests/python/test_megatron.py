@@ -142,7 +142,9 @@ def test_install_patches_both_modules_and_allows_the_fusion_flag(real):
     megatron.install()
     for name in NAMES:
         assert getattr(real, name) is getattr(token_dispatcher, name) is getattr(megatron, name)
-    sizes = dict(num_layers=1, hidden_size=8, num_attention_heads=1, num_moe_experts=4)
+    sizes = dict(
+        num_layers=1, hidden_size=8, num_attention_heads=1, num_moe_experts=4, add_bias_linear=False
+    )
     assert TransformerConfig(**sizes, moe_permute_fusion=True).moe_permute_fusion
 
 
