@@ -11,7 +11,7 @@ CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMA
 CPP_FILES = $(shell find include src tests benchmarks examples \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-python test-cpp test-other-cpus bench bench-cpp lint format build peers cpp clean
+.PHONY: demo test test-python test-cpp test-other-cpus test-package dist bench bench-cpp lint format build peers cpp clean
 
 demo: build
 	python examples/round_trip.py
@@ -30,6 +30,14 @@ test-cpp: build/sanitized/build.ninja cpp
 # Needs qemu-user, g++-aarch64-linux-gnu and googletest from Debian.
 test-other-cpus: cpp
 	tests/cpp/check_other_cpus.sh build/cpp build/aarch64
+
+# A release's sdist, and the wheel from it, with code for every GPU.
+dist: $(VENV)/has-tools $(VENV)/has-build
+	rm -rf dist
+	env -u CUDAARCHS python -m build --no-isolation
+
+test-package: dist
+	PYTHON=$(PYTHON) tools/check-package
 
 bench: build peers $(VENV)/has-test
 	python -m benchmarks $(ARGS)
@@ -65,7 +73,7 @@ build/peers/complete: pyproject.toml | $(VENV)/has-pip
 	@touch $@
 
 clean:
-	rm -rf build
+	rm -rf build dist
 
 cpp: | build/googletest
 	$(CONFIGURE) -B build/cpp -DTOKENYARD_TESTS=ON -DTOKENYARD_EMULATOR=OFF

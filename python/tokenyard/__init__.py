@@ -1,6 +1,7 @@
 """tokenyard moves tokens to their experts and back in Mixture-of-Experts models."""
 
-from tokenyard import compat, distributed, hf, nn, reference
+# _library comes first: it says so plainly if torch is too old for the rest.
+from tokenyard import _library, compat, distributed, hf, nn, reference
 from tokenyard._activation import Activation
 from tokenyard._balance import balance_loss, update_bias_, z_loss
 from tokenyard._fp8 import dispatch_fp8
@@ -12,7 +13,7 @@ from tokenyard._plan import Plan, plan, plan_from_mask
 from tokenyard._route import route
 from tokenyard._scatter import scatter_combine
 
-__version__ = build_info()["version"]
+__version__ = _library.build_info()["version"]
 
 __all__ = [
     "Activation",

@@ -18,7 +18,10 @@ class BuildInfo(TypedDict):
 
 def _load() -> None:
     if tuple(int(part) for part in torch.__version__.split(".")[:2]) < _OLDEST_TORCH:
-        raise ImportError(f"tokenyard needs torch 2.10 or newer, but found {torch.__version__}")
+        raise ImportError(
+            f"tokenyard needs torch 2.10 or newer, but found {torch.__version__}. "
+            "Upgrade it with `pip install --upgrade torch`."
+        )
     # An editable install has two folders: the source and the build.
     for folder in sys.modules["tokenyard"].__path__:
         if (path := Path(folder, _FILE)).exists():

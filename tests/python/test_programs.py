@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+import tokenyard
 from helpers import DEVICES
+from tokenyard import __main__ as self_check
 
 ROOT = Path(__file__).parents[2]
 
@@ -51,6 +53,23 @@ def test_the_language_model_learns_repeats_and_follows_the_reference(tmp_path):
     assert losses("--reference") == pytest.approx(alone, rel=2e-3)
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     assert losses(launcher=torchrun.split()) == pytest.approx(alone, rel=2e-2)
+
+
+def test_the_self_check_passes_and_can_fail(capsys, monkeypatch):
+    assert self_check._main() == 0
+    assert f"tokenyard {tokenyard.__version__}" in capsys.readouterr().out
+    monkeypatch.setattr(
+        tokenyard, "combine", lambda *args: 1.1 * tokenyard.reference.combine(*args)
+    )
+    assert self_check._main() == 1
+    assert "FAILED  combine" in capsys.readouterr().out
+
+
+def test_an_old_torch_gets_a_plain_message():
+    old = "import sys, types; sys.modules['torch'] = types.SimpleNamespace(__version__='2.1.2+cpu')"
+    assert (
+        "needs torch 2.10 or newer, but found 2.1.2" in run("-c", f"{old}; import tokenyard").stderr
+    )
 
 
 def test_the_instruction_set_can_be_chosen(monkeypatch):
