@@ -57,6 +57,13 @@ void dispatch(const Device& device, ConstMatrix x, const Plan& plan, Matrix rows
   if (weights) check.floats("x", x);
   check.shape("x", x, plan.num_tokens, x.cols, "one row per token of the plan");
   check_result(check, "rows", rows, routes.num_rows, "x", x);
+  if (!weights && plan.k == 1 && routes.num_rows < plan.num_tokens / 2) {
+    // Most tokens stay behind, so it is quicker to go by the rows.
+    return spread(device, {.x = as_bytes_unless_float(x),
+                           .routes = {nullptr, nullptr, routes.num_rows, 1, routes.num_rows},
+                           .token_idx = {routes.sources, DType::kInt32, routes.num_rows, 1},
+                           .out = as_bytes_unless_float(rows)});
+  }
   spread(device,
          {.x = as_bytes_unless_float(x),
           .routes = routes,

@@ -55,7 +55,9 @@ __global__ void __launch_bounds__(kIndexThreads) pack_kernel(PlanJob job, Runs r
 __global__ void __launch_bounds__(kTileThreads)
     record_totals_kernel(PlanJob job, const int32_t* totals) {
   await_inputs();
-  record_experts(job, [&](int expert) { return totals[expert]; });
+  lay_out_bins(
+      job.experts.limit, [&](int expert) { return job.segment_size(totals[expert]); },
+      [&](int expert, int32_t offset) { job.record_expert(expert, offset, totals[expert]); });
 }
 
 __global__ void __launch_bounds__(kIndexThreads) seat_runs_kernel(PlanJob job, Runs runs) {

@@ -56,10 +56,29 @@ __global__ void __launch_bounds__(kTileThreads)
   seat_tile(job, tile, segments, own.bins, own.ranks);
 }
 
-/// Records the experts of a sorted sequence, in one block. Without `starts` there are no slots.
-__global__ void __launch_bounds__(kTileThreads) record_kernel(PlanJob job, const int32_t* starts) {
+/// A thread records one expert of a sorted sequence. Without `starts` there are no slots. Only
+/// aligned segments make a block add up all the experts before its own.
+__global__ void __launch_bounds__(kIndexThreads) record_kernel(PlanJob job, const int32_t* starts) {
+  using Scan = BlockScan<kIndexThreads>;
+  __shared__ Scan::Storage storage[2];
+  const auto asked = [&](int e) { return starts != nullptr ? starts[e + 1] - starts[e] : 0; };
+  const auto expert = static_cast<int32_t>(grid_index());
+  const int32_t first = expert - static_cast<int32_t>(threadIdx.x);
   await_inputs();
-  record_experts(job, [&](int e) { return starts != nullptr ? starts[e + 1] - starts[e] : 0; });
+  uint32_t offset = 0;
+  if (job.capacity >= 0 || starts == nullptr) {
+    offset = first * job.segment_size(0);
+  } else if (job.align == 1) {
+    offset = starts[first];
+  } else {
+#pragma unroll 8
+    for (int32_t e = expert - first; e < first; e += kIndexThreads)
+      offset += job.segment_size(asked(e));
+    offset = Scan::run(storage[0], offset, 0).total;
+  }
+  const bool exists = expert < job.experts.limit;
+  offset += Scan::run(storage[1], exists ? job.segment_size(asked(expert)) : 0, 0).before;
+  if (exists) job.record_expert(expert, static_cast<int32_t>(offset), asked(expert));
 }
 
 /// A thread seats one slot of a sorted sequence.
@@ -92,13 +111,15 @@ void backend::plan(const Cuda& device, const PlanJob& job, Arena arena) {
   const int32_t num_slots = job.experts.size();
   const int32_t num_experts = job.experts.limit;
   const Blank sources{job.sources, job.num_rows};
+  const int64_t expert_blocks = ceil_div(num_experts, kIndexThreads);
   if (num_slots == 0) {
     launch_blank(device, sources);
-    launch<record_kernel>(device, 1, kTileThreads, job, static_cast<const int32_t*>(nullptr));
+    launch<record_kernel>(device, expert_blocks, kIndexThreads, job,
+                          static_cast<const int32_t*>(nullptr));
   } else if (!is_one_digit(num_experts)) {
     const Sorted sorted =
         RadixSort(arena, num_slots, num_experts).run(device, job.experts, sources);
-    launch<record_kernel>(device, 1, kTileThreads, job, sorted.starts);
+    launch<record_kernel>(device, expert_blocks, kIndexThreads, job, sorted.starts);
     launch<seat_sorted_kernel>(device, ceil_div(num_slots, kIndexThreads), kIndexThreads, job,
                                sorted);
   } else if (num_slots <= kTileSize && job.num_rows <= kOneTileMaxRows) {

@@ -105,10 +105,12 @@ void backend::reduce(const Cuda& device, const ReduceJob& job, const Routes& rou
     launch_reduce<ReduceSmall>(device, job, lists);
   } else if (routes.k == 1) {
     launch_reduce<ReduceOne>(device, job, lists);
-  } else if (routes.k <= ReduceFew::kRows) {
-    launch_reduce<ReduceFew>(device, job, lists);
+  } else if (routes.k == 2) {
+    launch_reduce<ReduceTwo>(device, job, lists);
+  } else if (ceil_div(routes.k, 5) < ceil_div(routes.k, 4)) {
+    launch_reduce<ReduceFive>(device, job, lists);
   } else {
-    launch_reduce<ReduceMany>(device, job, lists);
+    launch_reduce<ReduceFour>(device, job, lists);
   }
 }
 

@@ -11,7 +11,8 @@ namespace tokenyard::detail::cuda {
 /// those are: it has terms(job, token) for sum_rows, and two kinds of hint. Only the first wave of
 /// blocks, which waits for the previous kernel, has time for the second.
 template <class T, bool kAligned, class Shape, class Lists>
-__global__ void __launch_bounds__(kRowThreads, Shape::kBlocksPerSm)
+__global__ void __launch_bounds__(kRowThreads,
+                                  lesser(Shape::kBlocksPerSm, most_resident(kRowThreads)))
     reduce_kernel(ReduceJob job, Lists lists, Tiling tiling) {
   const uint32_t token = tiling.item(blockIdx.x);
   const Columns<T, kAligned> columns(int64_t{tiling.chunk(blockIdx.x)} * Shape::kVectors,

@@ -140,12 +140,4 @@ __device__ void lay_out_bins(int num_bins, Size size, Place place) {
   __syncthreads();
 }
 
-/// One block records every expert of a plan, given asked(expert).
-template <class Asked>
-__device__ void record_experts(const PlanJob& job, Asked asked) {
-  lay_out_bins(
-      job.experts.limit, [&](int expert) { return job.segment_size(asked(expert)); },
-      [&](int expert, int32_t offset) { job.record_expert(expert, offset, asked(expert)); });
-}
-
 }  // namespace tokenyard::detail::cuda

@@ -36,9 +36,11 @@ struct ReduceShape {
   static constexpr int kVectors = Vectors;
   static constexpr int kBlocksPerSm = BlocksPerSm;
 };
-/// Four loads in flight. Eight would cost too many resident threads...
-using ReduceMany = ReduceShape<4, 1, 10>;
-using ReduceFew = ReduceShape<2, 2, 9>;
+/// About four loads in flight, in as few batches as k allows. Eight would cost too many resident
+/// threads...
+using ReduceFive = ReduceShape<5, 1, 9>;
+using ReduceFour = ReduceShape<4, 1, 10>;
+using ReduceTwo = ReduceShape<2, 1, 14>;
 using ReduceOne = ReduceShape<1, 4, 7>;
 using ReduceSorted = ReduceShape<4, 1, 9>;
 using ReduceUnaligned = ReduceShape<2, 1, 9>;

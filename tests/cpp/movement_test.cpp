@@ -37,6 +37,8 @@ void for_each_case(const Device& device, Check check) {
                          {.capacity = c.tokens * c.k / 5 + 1, .align = 2});
     for (const DType dtype : kFloats) check(dtype, c, plan);
   }
+  const OwnedPlan few(device, Table::random_ids(DType::kInt32, 40, 1, -1, 3), 4, {.capacity = 3});
+  check(DType::kFloat32, Case{40, 1, 5}, few);  // most tokens stay behind
   for (const Case& c : {Case{5, 600, 24}, Case{3, 40, 2056}, Case{4, 16, 19, 1}}) {  // sparse ones
     const Table picks = Table::random_ids(DType::kInt32, c.tokens, c.k, 0, 8);
     const Table mask(DType::kByte, c.tokens, c.k,
@@ -144,14 +146,16 @@ TEST_P(MovementTest, CombineBackwardGivesBothGradients) {
 }
 
 TEST_P(MovementTest, LargeBatchesTakeTheirOwnPaths) {
-  const OwnedPlan plan(device(), Table::random_ids(DType::kInt32, 530, 6, 0, 8), 8);
   const Table x = Table::random(DType::kFloat32, 530, 264);
-  const Table rows(DType::kFloat32, plan.num_rows(), 264);
-  const Table out(DType::kFloat32, 530, 264);
-  dispatch(device(), x, plan, rows);
-  combine(device(), rows, plan, out);
-  EXPECT_TRUE(rows.holds(dispatched(x, plan, nullptr)));
-  EXPECT_TRUE(out.holds(combined(rows, plan, nullptr, nullptr)));
+  for (const int64_t k : {1, 2, 5, 6}) {
+    const OwnedPlan plan(device(), Table::random_ids(DType::kInt32, 530, k, 0, 8), 8);
+    const Table rows(DType::kFloat32, plan.num_rows(), 264);
+    const Table out(DType::kFloat32, 530, 264);
+    dispatch(device(), x, plan, rows);
+    combine(device(), rows, plan, out);
+    EXPECT_TRUE(rows.holds(dispatched(x, plan, nullptr)));
+    EXPECT_TRUE(out.holds(combined(rows, plan, nullptr, nullptr)));
+  }
 }
 
 TEST_P(MovementTest, WritesOutputsLargerThanTheCache) {

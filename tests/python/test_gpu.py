@@ -68,7 +68,16 @@ def test_waits_for_its_inputs_on_a_side_stream():
     assert_all_equal(results, everything(*inputs))
 
 
-@pytest.mark.parametrize("shape", [(8191, 4096, 8, 2), (4099, 2880, 512, 10), (31, 7168, 256, 8)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (8191, 4096, 8, 2),
+        (4099, 2880, 512, 10),
+        (31, 7168, 256, 8),
+        (5000, 5120, 16, 1),
+        (3000, 1001, 64, 22),
+    ],
+)
 def test_model_sizes(shape):
     tokens, hidden, experts, k = shape
     ids = random_ids(tokens, experts, k)
@@ -82,6 +91,14 @@ def test_model_sizes(shape):
     )
 
 
+@pytest.mark.parametrize(("tokens", "hidden"), [(5000, 2880), (70000, 520), (9000, 1001)])
+def test_scatter_combines_backward_walks_a_large_gradient_in_slices(tokens, hidden):
+    idx, grad = torch.randint(-1, tokens, (2 * tokens + 5,)), torch.randn(tokens, hidden).bfloat16()
+    rows = grad.new_zeros(len(idx), hidden).requires_grad_()
+    ty.scatter_combine(rows, idx, None, tokens).backward(grad)
+    assert torch.equal(rows.grad, grad[idx].where(idx[:, None] >= 0, 0))
+
+
 def test_more_than_2_to_the_31_elements():
     x = (torch.arange(32769) % 251).bfloat16()[:, None].repeat(1, 8192).requires_grad_()
     w = torch.full((32769, 8), 0.125, requires_grad=True)
@@ -91,6 +108,8 @@ def test_more_than_2_to_the_31_elements():
     out.backward(torch.ones_like(out))
     scattered = ty.scatter_combine(rows, p.sources // 8, w.flatten(), 32769)
     assert_all_equal([out, scattered, x.grad], [x, x, torch.ones_like(x)])
+    codes, scales = ty.dispatch_fp8(x, p)
+    assert torch.equal((codes[-9:].float() * scales[-9:, :1]).round().bfloat16(), rows[-9:])
     assert torch.equal(w.grad, 8192 * x[:, :8].float())
 
 
