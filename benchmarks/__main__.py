@@ -5,6 +5,9 @@ import ctypes
 import dataclasses
 import json
 import platform
+import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -48,6 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--device", choices=["cuda", "cpu"], default="cuda" if has_gpu else "cpu")
     add("--without", nargs="+", default=[], metavar="COLUMN", help="such as torch.compile")
+    add("--all-configs", action="store_true", help="autotune the peers fully: minutes a shape")
     add("--small-pages", action="store_true", help="switch huge pages off for this process")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     args = parser.parse_args()
@@ -77,11 +81,7 @@ def hardware(device: str) -> str:
     return f"{names[0] if names else platform.machine()}, {torch.get_num_threads()} threads"
 
 
-def main() -> None:
-    args = parse_arguments()
-    if args.small_pages and ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) != 0:
-        raise SystemExit("this system cannot switch huge pages off")
-    results = []
+def measurements(args: argparse.Namespace) -> Iterator[runner.Result]:
     for suite in args.suite:
         for load in workloads(args):
             torch.manual_seed(0)
@@ -92,20 +92,34 @@ def main() -> None:
                     case = next(cases, None)
                 if case is None:
                     break
-                results.append(runner.measure(load, case, args.device, args.without))
+                yield runner.measure(load, case, args.device, args.without)
+
+
+def main() -> None:
+    args = parse_arguments()
+    if args.small_pages and ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) != 0:
+        raise SystemExit("this system cannot switch huge pages off")
+    if args.device == "cuda" and not args.all_configs:
+        peers.thin_autotuning()
     setting = {"hardware": hardware(args.device), "torch": torch.__version__, "dtype": args.dtype}
+    results: list[runner.Result] = []
+    report = {
+        "command": " ".join(
+            ["python -m benchmarks", *(a for a in sys.argv[1:] if "json" not in a)]
+        ),
+        **setting,
+        "tokenyard": tokenyard.build_info(),
+        "missing": peers.missing,
+        "results": results,
+    }
+    for result in measurements(args):
+        results.append(result)
+        if args.json:  # each time, as the peers' autotuning makes a run long enough to interrupt
+            args.json.write_text(re.sub(r' (?={"workload")', "\n", json.dumps(report)) + "\n")
     print(", ".join(f"{key}: {value}" for key, value in setting.items()))
     print(runner.table(results))
     for name, reason in peers.missing.items():
         print(f"Missing: {name} ({reason}). `make bench` installs it.")
-    if args.json:
-        report = {
-            **setting,
-            "tokenyard": tokenyard.build_info(),
-            "missing": peers.missing,
-            "results": results,
-        }
-        args.json.write_text(json.dumps(report).replace(' {"workload"', '\n{"workload"') + "\n")
 
 
 if __name__ == "__main__":

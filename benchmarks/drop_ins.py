@@ -50,7 +50,7 @@ def comparisons(load: Workload) -> Iterator[Comparison]:
         contenders["Megatron"] = partial(as_megatron, utils)
     if te := peers.find("TransformerEngine", peers.transformer_engine):
         contenders["TransformerEngine"] = partial(as_transformer_engine, te)
-    yield Comparison("permute and back, both passes", contenders, in_graph=False)
+    yield Comparison("permute and back, both passes", contenders, in_graph=False, calls=16)
 
     plan = tokenyard.plan(ids, load.experts)
     tokens = plan.sources.long() // load.k

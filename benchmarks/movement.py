@@ -59,8 +59,10 @@ def comparisons(load: Workload) -> Iterator[Comparison]:
     cases = [
         Comparison(
             "plan",
-            {"tokenyard": lambda i: tokenyard.plan(ids, load.experts)[:3]}
-            | eager_and_compiled(sort_slots, lambda i: (ids, load.experts)),
+            {
+                "tokenyard": lambda i: tokenyard.plan(ids, load.experts)[:3],
+                "eager": lambda i: sort_slots(ids, load.experts),
+            },
         ),
         Comparison(
             "dispatch",

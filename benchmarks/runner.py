@@ -51,7 +51,8 @@ def measure(load: Workload, case: Comparison, device: str, without: Collection[s
             untimed[name] = "fails"
             continue
         if all(_agree(a, b) for a, b in zip(outputs, expected, strict=True)):
-            times[name] = timing.best_clock(run, device, case.in_graph and name not in case.waiting)
+            in_graph = case.in_graph and name not in case.waiting
+            times[name] = timing.best_clock(run, device, in_graph, case.calls)
         else:
             untimed[name] = "differs"
     return Result(

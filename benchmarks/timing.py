@@ -32,9 +32,9 @@ def graph_time(run: Timed) -> float:
     return statistics.median(samples[WARM_UPS:])
 
 
-def wall_time(run: Timed, device: str) -> float:
+def wall_time(run: Timed, device: str, calls: int = SETS) -> float:
     """Eager calls, with their allocations and any waiting."""
-    calls, wait = (SETS, torch.cuda.synchronize) if device == "cuda" else (1, lambda: None)
+    calls, wait = (calls, torch.cuda.synchronize) if device == "cuda" else (1, lambda: None)
     samples = []
     for sample in range(WARM_UPS + SAMPLES):
         wait()
@@ -46,8 +46,8 @@ def wall_time(run: Timed, device: str) -> float:
     return statistics.median(samples[WARM_UPS:])
 
 
-def best_clock(run: Timed, device: str, in_graph: bool = True) -> float:
-    return graph_time(run) if device == "cuda" and in_graph else wall_time(run, device)
+def best_clock(run: Timed, device: str, in_graph: bool = True, calls: int = SETS) -> float:
+    return graph_time(run) if device == "cuda" and in_graph else wall_time(run, device, calls)
 
 
 @cache

@@ -50,6 +50,8 @@ class Comparison:
     """What the operation must read and write, if a copy of that much is its floor."""
     in_graph: bool = True
     """Whether a GPU may replay it from a graph. If not, the host's time counts too."""
+    calls: int = SETS
+    """Eager calls in each sample on a GPU."""
     waiting: set[str] = field(default_factory=set)
     """Contenders that wait for the GPU, and so are timed as eager calls all the same."""
     readers: dict[str, Callable[[Any], Any]] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 """Other projects' kernels. Each loader returns their module, or raises ImportError."""
 
+import contextlib
 import importlib
 from collections.abc import Callable
 from functools import cache
@@ -11,6 +12,19 @@ from benchmarks.peers.loading import load
 
 missing: dict[str, str] = {}
 """Each peer that was wanted but could not be loaded, and why."""
+
+
+def thin_autotuning() -> None:
+    """Keeps Liger's and SonicMoE's combine to their widest tiles.
+
+    They unroll a loop over the tiles of a row, so narrow ones take minutes a shape to compile.
+    """
+    with contextlib.suppress(ImportError):
+        kernel = liger()._token_gather_weighted_sum_kernel
+        kernel.configs = [c for c in kernel.configs if c.kwargs["BLOCK_H"] >= 512] or kernel.configs
+    with contextlib.suppress(ImportError):
+        kernel = sonic()[1].token_gather_sum_kernel
+        kernel.configs = [c for c in kernel.configs if c.kwargs["BLOCK_H"] >= 1024]
 
 
 def find(name: str, loader: Callable[[], Any], needs_gpu: bool = True) -> Any:

@@ -65,7 +65,7 @@ def _by_expert(
         swap_numbers(_OP, group, nothing, common)
     # Another rank may want more than this one. A compiled graph can serve only its own inputs.
     wanted = [is_eager and any(wanted)] * 3
-    rows = dispatch_slots(routing, seats.rows, seats.sources)
+    rows = dispatch_slots(routing.view(-1, 2), seats.rows, seats.sources)
     return _Shipment(seats, rows, Trip(group), wanted)
 
 

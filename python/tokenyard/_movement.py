@@ -100,8 +100,8 @@ combine_backward_op = bind("combine_backward", _fake_both, _save_both, _both_bac
 
 
 def dispatch_slots(values: Tensor, plan_rows: Tensor, sources: Tensor) -> Tensor:
-    """Moves `[..., k, n]`, with n values for each slot, to rows `[R, n]`."""
-    rows: Tensor = dispatch_op(values.flatten(0, -2), plan_rows.reshape(-1, 1), sources, None)
+    """Moves `[T * k, n]`, with n values for each slot, to rows `[R, n]`."""
+    rows: Tensor = dispatch_op(values, plan_rows.reshape(-1, 1), sources, None)
     return rows
 
 

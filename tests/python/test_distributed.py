@@ -1,7 +1,9 @@
 """Several ranks against one process. Each `check_` function runs on every rank."""
 
 import contextlib
+import re
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -229,6 +231,24 @@ def check_training():
 
 def test_data_parallel_steps_match_one_process(run):
     run(check_training)
+
+
+def check_clipping():
+    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+    names = {"torch": torch}
+    exec(re.search(r"^def clip_gradients.*?(?=^```)", page, re.DOTALL | re.MULTILINE)[0], names)
+    split, whole, x = Model(dist.group.WORLD), Model(None), torch.randn(24, H)
+    wrapped = distributed.data_parallel(split)
+    wrapped(mine(x))[0].square().mean().backward()
+    whole(x)[0].square().mean().backward()
+    names["clip_gradients"](wrapped, 0.001)
+    torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.001)
+    for a, b in zip(split.parameters(), whole.parameters(), strict=True):
+        assert_close(a.grad, mine(b.grad) if a.shape != b.shape else b.grad, 1e-4)
+
+
+def test_the_documented_clipping_matches_one_process(run):
+    run(check_clipping)
 
 
 def check_checkpoints(folder):

@@ -51,9 +51,14 @@ def mask_plan(op: str, routing_map: Tensor, num_out_tokens: Any) -> Plan:
     return plan_from_mask(routing_map, _checks.integer(op, "num_out_tokens", num_out_tokens))
 
 
+def move_probs(probs: Tensor, rows: Tensor, sources: Tensor) -> Tensor:
+    """A value for each slot gives one for each row."""
+    return dispatch_slots(probs.reshape(-1, 1), rows, sources).view(-1)
+
+
 def move(tokens: Tensor, probs: Tensor | None, rows: Tensor, sources: Tensor) -> tuple[Tensor, Any]:
     """The tokens' rows, and each row's probability if there are any."""
-    moved = None if probs is None else dispatch_slots(probs[..., None], rows, sources)[:, 0]
+    moved = None if probs is None else move_probs(probs, rows, sources)
     return dispatch_op(tokens, rows, sources, None), moved
 
 
@@ -147,6 +152,4 @@ def sort_chunks(
     tables = (
         t.to(rows.device, non_blocking=rows.is_cuda and not t.is_pinned()) for t in (sizes, order)
     )
-    return move(
-        rows, None if probs is None else probs[:, None], *_plan_from_chunks(*tables, rows.shape[0])
-    )
+    return move(rows, probs, *_plan_from_chunks(*tables, rows.shape[0]))

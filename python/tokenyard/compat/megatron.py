@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from tokenyard import _checks
-from tokenyard._movement import dispatch_slots
 from tokenyard._plan import plan_from_mask
 from tokenyard._scatter import scatter_combine
 from tokenyard.compat import _permutation, transformer_engine
@@ -114,7 +113,7 @@ def _row_probs(probs: Tensor, routing_map: Tensor, indices: Tensor, drop_and_pad
     num_tokens, num_experts = probs.shape
     if not drop_and_pad:
         seats = plan_from_mask(routing_map, indices.shape[0])
-        return dispatch_slots(probs[..., None], seats.rows, seats.sources)[:, 0]
+        return _permutation.move_probs(probs, seats.rows, seats.sources)
     if num_experts == 0 or indices.shape[0] % num_experts != 0:
         raise ValueError(
             f"unpermute: drop_and_pad cannot share {len(indices)} rows among {num_experts} experts"

@@ -1,0 +1,84 @@
+"""Draws docs/images from benchmarks/results. Run `python -m benchmarks.charts`."""
+
+import json
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchmarks.runner import Result
+
+HERE = Path(__file__).parent
+COLOURS = {
+    "tokenyard": "#0b5cad",
+    "SonicMoE": "#e69f00",
+    "TransformerEngine": "#009e73",
+    "Liger": "#cc79a7",
+    "transformers": "#d55e00",
+    "torch.compile": "#666666",
+    "eager": "#b5b5b5",
+}
+LABELS = {"eager": "PyTorch eager"}
+
+
+def read(name: str) -> list[Result]:
+    """Of transformers' back ends, the faster one counts."""
+    results: list[Result] = json.loads((HERE / "results" / f"{name}.json").read_text())["results"]
+    for times in (result["microseconds"] for result in results):
+        if theirs := [time for key, time in times.items() if key.startswith("transformers")]:
+            times["transformers"] = min(theirs)
+    return results
+
+
+def bars(axes: Axes, result: Result) -> None:
+    times = result["microseconds"]
+    names = sorted((name for name in times if name in COLOURS), key=times.__getitem__, reverse=True)
+    drawn = axes.barh(
+        [LABELS.get(name, name) for name in names],
+        [times[name] for name in names],
+        color=[COLOURS[name] for name in names],
+    )
+    axes.bar_label(drawn, fmt="{:,.0f}", padding=3)
+    title = result["operation"]
+    if "copy" in times:
+        title += f" (a copy: {times['copy']:.0f})"
+    axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
+    axes.set(xticks=[], ylim=(len(names) - 6.5, len(names) - 0.5), xmargin=0.2)
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+
+
+def overview() -> Figure:
+    results = [
+        r
+        for r in read("movement") + read("layer")
+        if r["workload"] in ("qwen3-30b", "qwen3-30b T=16384")
+    ]
+    figure = Figure(figsize=(11, 4.4), layout="constrained")
+    figure.suptitle("Microseconds for 16,384 tokens of Qwen3-30B-A3B, in bf16 on an H100")
+    for axes, result in zip(figure.subplots(2, 3).flat, results, strict=True):
+        bars(axes, result)
+    return figure
+
+
+def by_batch() -> Figure:
+    results = sorted(read("batches") + read("layer"), key=lambda result: result["shape"][0])
+    operations = ["plan", "dispatch", "combine", "combine backward", "layer", "layer, both passes"]
+    figure = Figure(figsize=(11, 6), layout="constrained")
+    figure.suptitle("Qwen3-30B-A3B's shapes by batch size, in bf16 on an H100")
+    lines = {}
+    for axes, operation in zip(figure.subplots(2, 3).flat, operations, strict=True):
+        own = [result for result in results if result["operation"] == operation]
+        for name, colour in reversed(COLOURS.items()):
+            if name in own[0]["microseconds"]:
+                points = [r["shape"][0] for r in own], [r["microseconds"][name] for r in own]
+                lines[LABELS.get(name, name)] = axes.loglog(*points, ".-", color=colour)[0]
+        axes.set(title=operation, xlabel="tokens", ylabel="µs")
+        axes.grid(alpha=0.25)
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=len(lines))
+    return figure
+
+
+if __name__ == "__main__":
+    for draw in overview, by_batch:
+        draw().savefig(HERE.parent / "docs" / "images" / f"{draw.__name__}.png", dpi=100)
