@@ -71,6 +71,8 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("tokenyard's expert parallelism has no second derivative")
         wanted = zip(grads, ctx.needs_input_grad[1:], strict=True)
         return None, *(ctx.trip.back().carry(grad) if wants else None for grad, wants in wanted)
 

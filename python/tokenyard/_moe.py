@@ -15,7 +15,7 @@ from tokenyard._exchange import group_size
 from tokenyard._layer import expert_mlp
 from tokenyard._plan import plan
 from tokenyard._route import Score, route
-from tokenyard._shards import EXPERT_WEIGHTS, as_shard, own_block
+from tokenyard._shards import EXPERT_WEIGHTS, as_shard, own_block, refuse_averaging
 
 _OP = "MoE"
 
@@ -183,6 +183,8 @@ class MoE(torch.nn.Module):
         seats = plan(ids, self.num_experts, capacity=capacity)
         rest, add = (weights, self.w_up, self.w_down, self.activation), self._shared(x)
         if self.group is not None:
+            if not torch.compiler.is_compiling():
+                refuse_averaging(self.group)
             y = _expert_parallel.expert_mlp(
                 x, ids, *rest, group=self.group, add=add, capacity=capacity
             )

@@ -1,8 +1,10 @@
-"""A rank's block of experts as part of the whole, so that checkpoints can be cut anew."""
+"""Keeps the rest of PyTorch from taking a rank's block of experts for a copy of the others'."""
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 EXPERT_WEIGHTS = ("w_up", "w_down")
 
@@ -25,3 +27,16 @@ def own_block(value: Any, group: Any, num_experts: int) -> Any:
     if isinstance(value, Tensor) and value.shape[:1] == (num_experts,) and group.size() > 1:
         return value.chunk(group.size())[group.rank()].clone()
     return value
+
+
+def refuse_averaging(group: Any) -> None:
+    """Raises inside a DistributedDataParallel that spans the group and leaves nothing out."""
+    wrapper = getattr(DistributedDataParallel, "_active_ddp_module", None)
+    if wrapper is None or wrapper.parameters_to_ignore:
+        return
+    ours, theirs = (set(dist.get_process_group_ranks(g)) for g in (group, wrapper.process_group))
+    if len(ours & theirs) > 1:
+        raise ValueError(
+            "MoE: DistributedDataParallel has overwritten this rank's experts with another's, and "
+            "would average them. Wrap the model with tokenyard.distributed.data_parallel instead."
+        )

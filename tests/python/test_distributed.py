@@ -179,11 +179,16 @@ def check_refusals():
         )
     with pytest.raises(ValueError, match=r"capacity .* must be the same on all ranks"):
         MoE(H, WIDTH, E, K, capacity_factor=1.0, group=group)(x[: 20 if first else 3])
+    with pytest.raises(ValueError, match="has overwritten this rank's experts"):
+        torch.nn.parallel.DistributedDataParallel(MoE(H, WIDTH, E, K, group=group))(x)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        out = distributed.expert_mlp(x.requires_grad_(), ids, weights, w_up, w_down, group=group)
+        torch.autograd.grad(out.sum(), x, create_graph=True)
     with pytest.raises(ValueError, match="w_up is split over ranks"):
         distributed.data_parallel(MoE(H, WIDTH, E, K, group=dist.new_subgroups(1)[0]))
 
 
-def test_ranks_that_disagree_all_raise(run):
+def test_misuse_raises_on_all_ranks(run):
     run(check_refusals, sizes=(2, 4))
 
 
