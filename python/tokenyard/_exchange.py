@@ -63,6 +63,9 @@ class _Exchange(torch.autograd.Function):
     def forward(ctx: Any, trip: Trip, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.trip = trip
         arrived = tuple(trip.carry(rows) for rows in tensors)
+        if torch.compiler.is_compiling():
+            # torch 2.11 gives zero gradients through a traced output that was written in place.
+            arrived = tuple(rows.clone() for rows in arrived)
         wanted = ctx.needs_input_grad[1:]
         ctx.mark_non_differentiable(
             *(t for t, wants in zip(arrived, wanted, strict=True) if not wants)

@@ -4,6 +4,7 @@ A row travels with its routing: weights, and then expert ids plus one, all as fl
 collective carries both, and a padding row's zeros name no expert.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -32,8 +33,8 @@ class _Shipment(NamedTuple):
 
 
 def _cut(seats: Plan, num_rows: int) -> Plan:
-    """Drops padding from the end. torch 2.11 cannot trace `_replace` across the wait."""
-    return Plan(seats.rows, seats.sources[:num_rows], seats.counts, seats.offsets, seats.demand)
+    """Drops padding from the end."""
+    return seats._replace(sources=seats.sources[:num_rows])
 
 
 def _by_rank(
@@ -110,6 +111,10 @@ def expert_mlp(
     Returns:
         x's shape and dtype.
     """
+    if capacity is None and torch.compiler.is_compiling():  # each call has sizes of its own
+        eager: Callable[..., Tensor] = torch.compiler.disable(expert_mlp)
+        options = dict(group=group, b_up=b_up, b_down=b_down, add=add, priority=priority)
+        return eager(x, expert_ids, weights, w_up, w_down, activation, **options)
     ranks = group_size(_OP, group)
     _checks.tensor(_OP, "expert_ids", expert_ids)
     tokens, w_up, w_down, b_up, b_down = checked_operands(

@@ -299,13 +299,21 @@ def test_training_resumes_from_a_checkpoint_at_another_group_size(run, tmp_path)
 def check_compiled_and_autocast():
     group, (x, *_) = dist.group.WORLD, small_problem()
     for factor in None, 4.0:
+        x.requires_grad_(factor is not None)
         layer = MoE(H, WIDTH, E, E, capacity_factor=factor, group=group, shared_width=8)
         compiled = torch.compile(layer, fullgraph=factor is not None, backend="aot_eager")
         results = []
         for module, narrow in (layer, False), (compiled, False), (layer, True):
             with torch.autocast(x.device.type, torch.bfloat16, narrow):
                 y = module(x)[0]
-            results.append([y, *torch.autograd.grad(y.square().sum(), list(layer.parameters()))])
+            results.append(
+                [
+                    y,
+                    *torch.autograd.grad(
+                        y.square().sum(), [*layer.parameters(), *[x] * x.requires_grad]
+                    ),
+                ]
+            )
         for eager, traced, rounded in zip(*results, strict=True):
             assert_close(traced, eager)
             assert_close(rounded, eager, 0.05)
