@@ -18,11 +18,18 @@ constexpr int kVectorBytes = sizeof(uint4);
 template <class T>
 constexpr int kPerVector = kVectorBytes / sizeof(T);
 
-/// Whether every row is a whole number of aligned vectors. True of the absent matrix.
-TOKENYARD_INLINE bool is_vectorised(const ConstMatrix& matrix) {
+/// What L2 reads from DRAM before it can take a write to part of it.
+constexpr int kSectorBytes = 32;
+
+/// Whether every row is a whole number of aligned units. True of the absent matrix.
+TOKENYARD_INLINE bool has_rows_of(int unit_bytes, const ConstMatrix& matrix) {
   const auto lengths = static_cast<uintptr_t>(matrix.cols | (matrix.rows > 1 ? matrix.stride : 0));
   const uintptr_t bytes = lengths * size_of(matrix.dtype);
-  return (reinterpret_cast<uintptr_t>(matrix.data) | bytes) % kVectorBytes == 0;
+  return (reinterpret_cast<uintptr_t>(matrix.data) | bytes) % unit_bytes == 0;
+}
+
+TOKENYARD_INLINE bool is_vectorised(const ConstMatrix& matrix) {
+  return has_rows_of(kVectorBytes, matrix);
 }
 
 inline int64_t vectors_per_row(const ConstMatrix& matrix) {

@@ -52,7 +52,7 @@ __device__ uint4 interleaved(uint4 codes) {
 /// Scales are written one at a time, far apart. L2 would stall on each for the rest of its sector,
 /// and write that back several times, so the first blocks fetch them all and ask L2 to keep them.
 __device__ void hold_scales(const Matrix& scales, uint32_t num_blocks) {
-  constexpr int kSector = 32 / sizeof(float);
+  constexpr int kSector = kSectorBytes / sizeof(float);
   const int64_t dense = scales.stride == scales.cols ? scales.rows * scales.cols : 0;
   const int64_t count = lesser<int64_t>(dense, kQuantizeHeldBytes / sizeof(float));
   for (int64_t i = grid_index() * kSector; i < count;

@@ -207,8 +207,9 @@ void launch_spread(const Cuda& device, const SpreadJob& job) {
 
   Tiling tiling = Tiling::of(ceil_div(vectors, kSpreadVectors));
   // A gather reads each token many times, far apart. So it goes through a large x in slices of
-  // columns that stay in L2.
-  const bool slices = !kDots && job.gathers() && job.out.rows > job.x.rows;
+  // columns that stay in L2, unless their edges would cut the output's sectors.
+  const bool slices = !kDots && job.gathers() && job.out.rows > job.x.rows &&
+                      is_vectorised(job.x) && has_rows_of(kSectorBytes, job.out);
   while (slices && tiling.lane_bits > kLeastSliceLaneBits &&
          (job.x.rows * kSpreadVectors * kVectorBytes << tiling.lane_bits) > kGatherSliceBytes) {
     --tiling.lane_bits;

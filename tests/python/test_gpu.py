@@ -91,7 +91,7 @@ def test_model_sizes(shape):
     )
 
 
-@pytest.mark.parametrize(("tokens", "hidden"), [(5000, 2880), (70000, 520), (9000, 1001)])
+@pytest.mark.parametrize(("tokens", "hidden"), [(5000, 2880), (70000, 528), (9000, 1001)])
 def test_scatter_combines_backward_walks_a_large_gradient_in_slices(tokens, hidden):
     idx, grad = torch.randint(-1, tokens, (2 * tokens + 5,)), torch.randn(tokens, hidden).bfloat16()
     rows = grad.new_zeros(len(idx), hidden).requires_grad_()
