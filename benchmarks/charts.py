@@ -30,7 +30,7 @@ def read(name: str) -> list[Result]:
     return results
 
 
-def bars(axes: Axes, result: Result) -> None:
+def bars(axes: Axes, result: Result, places: int) -> None:
     times = result["microseconds"]
     names = sorted((name for name in times if name in COLOURS), key=times.__getitem__, reverse=True)
     drawn = axes.barh(
@@ -43,7 +43,7 @@ def bars(axes: Axes, result: Result) -> None:
     if "copy" in times:
         title += f" (a copy: {times['copy']:.0f})"
     axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
-    axes.set(xticks=[], ylim=(len(names) - 6.5, len(names) - 0.5), xmargin=0.2)
+    axes.set(xticks=[], ylim=(len(names) - places - 0.5, len(names) - 0.5), xmargin=0.2)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
 
@@ -54,10 +54,12 @@ def overview() -> Figure:
         for r in read("movement") + read("layer")
         if r["workload"] in ("qwen3-30b", "qwen3-30b T=16384")
     ]
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
-    figure.suptitle("Microseconds for 16,384 tokens of Qwen3-30B-A3B, in bf16 on an H100")
-    for axes, result in zip(figure.subplots(2, 3).flat, results, strict=True):
-        bars(axes, result)
+    figure = Figure(figsize=(11, 3.9), layout="constrained")
+    figure.suptitle("Microseconds for 16,384 tokens of Qwen3-30B-A3B, in bf16 on an H100\n")
+    places = [6, 4]  # for bars, in each row of panels
+    panels = figure.subplots(2, 3, height_ratios=places).flat
+    for index, (axes, result) in enumerate(zip(panels, results, strict=True)):
+        bars(axes, result, places[index // 3])
     return figure
 
 

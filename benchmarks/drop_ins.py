@@ -1,4 +1,4 @@
-"""A Megatron-style permutation and its way back, and FP8 dispatch."""
+"""A Megatron-style permutation and its way back, scatter_combine, and FP8 dispatch."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -22,6 +22,11 @@ def quantise_and_gather(x: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
     scales = blocks.abs().amax(2).clamp(min=1e-4) / 448
     codes = (blocks / scales[..., None]).flatten(1)[:, :hidden].to(torch.float8_e4m3fn)
     return codes.view(torch.uint8).index_select(0, tokens).view(codes.dtype), scales.T[:, tokens].T
+
+
+def add_by_index(rows: Tensor, tokens: Tensor, gates: Tensor, num_tokens: int) -> Tensor:
+    scaled = rows * gates[:, None].to(rows.dtype)
+    return rows.new_zeros(num_tokens, rows.shape[1]).index_add_(0, tokens, scaled)
 
 
 def comparisons(load: Workload) -> Iterator[Comparison]:
@@ -54,6 +59,13 @@ def comparisons(load: Workload) -> Iterator[Comparison]:
 
     plan = tokenyard.plan(ids, load.experts)
     tokens = plan.sources.long() // load.k
+    rows, gates = load.random_sets(slots), weights.flatten()[plan.sources]
+    yield Comparison(
+        "scatter_combine",
+        {"tokenyard": lambda i: tokenyard.scatter_combine(rows[i], tokens, gates, load.tokens)}
+        | eager_and_compiled(add_by_index, lambda i: (rows[i], tokens, gates, load.tokens)),
+        x[0].nbytes + rows[0].nbytes,
+    )
     yield Comparison(
         "dispatch_fp8",
         {"tokenyard": lambda i: tokenyard.dispatch_fp8(x[i], plan)}
