@@ -44,6 +44,16 @@ SWIGLU = Activation()
 AnyActivation = Activation | Callable[[Tensor], Tensor]
 
 
+def check_activation(op: str, value: object) -> None:
+    if not (isinstance(value, Activation) or callable(value)):
+        raise _checks.wrong_type(op, "activation", value, "an Activation or a callable")
+
+
+def up_parts(activation: AnyActivation) -> int:
+    """The up matrix's outputs for each of the activation's. A function is taken to have a gate."""
+    return 1 if isinstance(activation, Activation) and activation.layout == "ungated" else 2
+
+
 def arguments(activation: Activation) -> tuple[int, int, float, float, float]:
     """As operators take it."""
     limit = math.inf if activation.limit is None else activation.limit

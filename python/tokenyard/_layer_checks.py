@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from tokenyard import _checks
-from tokenyard._activation import Activation, AnyActivation
+from tokenyard._activation import Activation, AnyActivation, check_activation, up_parts
 from tokenyard._linear import FLOATS, check_offsets, operands
 from tokenyard._plan import Plan
 
@@ -23,15 +23,14 @@ def _check_experts(
 ) -> None:
     experts, up_width, hidden = w_up.shape
     width = w_down.shape[2]
+    check_activation(_OP, activation)
     if isinstance(activation, Activation):
-        factor = 1 if activation.layout == "ungated" else 2
+        factor = up_parts(activation)
         if up_width != factor * width:
             raise ValueError(
                 f"{_OP}: w_up has shape {list(w_up.shape)}, but the layout {activation.layout!r} "
                 f"and w_down {list(w_down.shape)} make it {[experts, factor * width, hidden]}"
             )
-    elif not callable(activation):
-        raise _checks.wrong_type(_OP, "activation", activation, "an Activation or a callable")
     if experts == 0 or width == 0:
         raise ValueError(
             f"{_OP}: w_down has shape {list(w_down.shape)}, but E and I must be at least 1"

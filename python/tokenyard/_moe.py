@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter, functional
 
 from tokenyard import _checks, _expert_parallel
-from tokenyard._activation import SWIGLU, Activation, AnyActivation
+from tokenyard._activation import SWIGLU, AnyActivation, check_activation, up_parts
 from tokenyard._balance import balance_loss, z_loss
 from tokenyard._exchange import group_size
 from tokenyard._layer import expert_mlp
@@ -100,7 +100,7 @@ class MoE(torch.nn.Module):
             return Parameter(torch.empty(shape, device=device, dtype=dtype))
 
         local = num_experts if group is None else num_experts // group.size()
-        parts = 1 if isinstance(activation, Activation) and activation.layout == "ungated" else 2
+        parts = up_parts(activation)
         self.router = torch.nn.Linear(hidden, num_experts, bias=False, device=device, dtype=dtype)
         self.w_up = matrices(local, parts * width, hidden)
         self.w_down = matrices(local, hidden, width)
@@ -115,10 +115,7 @@ class MoE(torch.nn.Module):
         self.reset_parameters()
 
     def _check_options(self) -> None:
-        if not (isinstance(self.activation, Activation) or callable(self.activation)):
-            raise _checks.wrong_type(
-                _OP, "activation", self.activation, "an Activation or a callable"
-            )
+        check_activation(_OP, self.activation)
         factor = self.capacity_factor
         if (
             factor is not None
