@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from tokenyard import _activation, _gemm
+from tokenyard._activation import Activation
 from tokenyard._fused_layer import fused_layer
-from tokenyard._operator import bind_final, define
+from tokenyard._library import ERRORS, translated
+from tokenyard._operator import are_plain, bare_operator, bind_final, define
 
 # Slots per expert, on average, up to which streaming wins. See docs/performance.md.
 _BEATS_GROUPED_GEMM = 3
@@ -20,10 +22,10 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def has_few_tokens(x: Tensor, expert_ids: Tensor, w_up: Tensor) -> bool:
-    if x.dtype not in _DTYPES or w_up.dim() != 3 or expert_ids.dim() == 0:
+    if x.dtype not in _DTYPES or w_up.ndim != 3 or expert_ids.ndim == 0:
         return False
     slots, experts = expert_ids.numel(), w_up.shape[0]
-    if slots <= min(_MOST_SLOTS, _BEATS_GROUPED_GEMM * experts):
+    if slots <= _MOST_SLOTS and slots <= _BEATS_GROUPED_GEMM * experts:
         return True
     return not _gemm.is_grouped(x) and (
         slots <= min(_MOST_SLOTS, _BEATS_GEMM_LOOP * experts)
@@ -32,14 +34,38 @@ def has_few_tokens(x: Tensor, expert_ids: Tensor, w_up: Tensor) -> bool:
 
 
 def _fake(x: Tensor, *rest: Any) -> Tensor:
+    if any(isinstance(t, Tensor) and t.device != x.device for t in rest):
+        raise ValueError("expert_mlp: its tensors are on different devices")
     return x.new_empty(x.shape)
 
 
-decode = bind_final("decode", _fake)
+_decode = bind_final("decode", _fake)
+_bare_decode = bare_operator("decode")
+_is_autocasting = torch._C._is_any_autocast_enabled
+
+
+def try_decoding(tensors: tuple[Any, ...], activation: Activation) -> Tensor | None:
+    """A usual decoding step, without the checks in Python, which take longer than it does.
+
+    Returns None for any other call, and for one that C++'s checks refuse: those in Python then say
+    what is wrong, in the same words for every batch size.
+    """
+    x, ids, _, w_up, _, _, _, _ = tensors
+    if not are_plain(tensors) or x is None or ids is None or w_up is None:
+        return None
+    if x.is_meta or _is_autocasting() or not has_few_tokens(x, ids, w_up):
+        return None
+    try:
+        out: Tensor = _bare_decode(*tensors, *_activation.arguments(activation))
+    except ERRORS as error:
+        if isinstance(known := translated(error), ValueError):
+            return None
+        raise known from None
+    return out
 
 
 def _infer(x: Tensor, expert_ids: Tensor, weights: Tensor, w_up: Tensor, *rest: Any) -> Any:
-    run = decode if has_few_tokens(x, expert_ids, w_up) else fused_layer
+    run = _decode if has_few_tokens(x, expert_ids, w_up) else fused_layer
     return run(x, expert_ids, weights, w_up, *rest).view(x.shape)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokenyard import _activation, _checks
 from tokenyard._activation import SWIGLU, Activation, AnyActivation
-from tokenyard._decode import decode, has_few_tokens, infer
+from tokenyard._decode import infer, try_decoding
 from tokenyard._fused_layer import fused_layer, plan_of
 from tokenyard._layer_checks import checked_operands
 from tokenyard._linear import grouped_linear
@@ -16,7 +16,6 @@ from tokenyard._movement import combine, dispatch
 from tokenyard._plan import Plan
 
 _OP = "expert_mlp"
-_USUAL_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
 def early_addend(x: Tensor, tokens: Tensor, add: Tensor | None) -> Tensor | None:
@@ -38,19 +37,6 @@ def wants_grad(tensors: tuple[Any, ...]) -> bool:
     return torch.is_grad_enabled() and (
         torch.compiler.is_exporting()
         or any(isinstance(t, Tensor) and t.requires_grad for t in tensors)
-    )
-
-
-def _is_plain_decoding(tensors: tuple[Any, ...]) -> bool:
-    """Whether to skip the checks in Python, which take longer than a decoding step, for C++'s."""
-    if torch.compiler.is_compiling() or not _USUAL_TYPES.issuperset(map(type, tensors)):
-        return False
-    x, ids, _, w_up = tensors[:4]
-    return (
-        not (x is None or ids is None or w_up is None or wants_grad(tensors))
-        and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
-        and not any(t is not None and t.is_meta for t in tensors)
-        and has_few_tokens(x, ids, w_up)
     )
 
 
@@ -113,12 +99,11 @@ def expert_mlp(
     torch.Size([5, 16])
     """
     tensors = x, routing, weights, w_up, w_down, b_up, b_down, add
-    if isinstance(activation, Activation) and _is_plain_decoding(tensors):
-        try:
-            out: Tensor = decode(*tensors, *_activation.arguments(activation))
-            return out
-        except ValueError:
-            pass  # the checks in Python say what is wrong, in the same words for every batch size
+    if (
+        isinstance(activation, Activation)
+        and (out := try_decoding(tensors, activation)) is not None
+    ):
+        return out
 
     tokens, w_up, w_down, b_up, b_down = checked_operands(*tensors, activation)
     experts, early = (w_up, w_down, b_up, b_down), early_addend(x, tokens, add)

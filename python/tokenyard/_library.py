@@ -8,6 +8,8 @@ import torch
 
 _OLDEST_TORCH = (2, 10)
 _FILE = "libtokenyard_torch.so"
+# What torch may raise for an operator's error.
+ERRORS = (RuntimeError, ValueError, IndexError)
 
 
 class BuildInfo(TypedDict):
@@ -48,7 +50,7 @@ def build_info() -> BuildInfo:
     """
     try:
         version, architectures, cpu_isa = torch.ops.tokenyard.build_info.bare()
-    except (RuntimeError, ValueError) as error:
+    except ERRORS as error:
         raise translated(error) from None
     return BuildInfo(
         version=version,

@@ -8,16 +8,16 @@ from torch import is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from tokenyard._library import translated
+from tokenyard._library import ERRORS, translated
 
 Gradients = tuple[torch.Tensor | None, ...]
 Save = Callable[[Any, tuple[Any, ...], Any], None]
 
 
-_ERRORS = (RuntimeError, ValueError, IndexError)
 _is_transforming = torch._C._are_functorch_transforms_active
 _any_requires_grad = torch._C._any_requires_grad
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_OR_NONE = frozenset((*_PLAIN, type(None)))
 _written_in_python: dict[str, Callable[..., Any]] = {}
 
 
@@ -27,6 +27,23 @@ def define(name: str, schema: str, function: Callable[..., Any]) -> str:
     torch.library.impl(f"tokenyard::{name}", "CompositeExplicitAutograd", function)
     _written_in_python[name] = function
     return name
+
+
+def bare_operator(name: str) -> Callable[..., Any]:
+    """A compiled operator without its autograd rule, and with its errors not yet `translated`."""
+    overload = getattr(torch.ops.tokenyard, name).bare
+    return getattr(overload, "_op", overload)  # one Python call fewer
+
+
+def are_plain(tensors: tuple[Any, ...]) -> bool:
+    """Whether these are ordinary tensors or None, in a call that nothing traces or records."""
+    return (
+        not is_compiling()
+        and _PLAIN_OR_NONE.issuperset(map(type, tensors))
+        and not (is_grad_enabled() and _any_requires_grad(*tensors))
+        and forward_ad._current_level < 0
+        and not _is_transforming()
+    )
 
 
 def bind(
@@ -47,12 +64,12 @@ def bind(
         bare = _direct(traced, _written_in_python[name])
     else:
         torch.library.register_fake(overloads.bare, fake)
-        bare = getattr(overloads.bare, "_op", overloads.bare)  # one Python call fewer
+        bare = bare_operator(name)
 
     def run(*args: Any) -> Any:
         try:
             return bare(*args)
-        except _ERRORS as error:
+        except ERRORS as error:
             raise translated(error) from None
 
     if save is None or backward is None:
@@ -80,7 +97,7 @@ def bind(
             return quick.apply(*args)
         try:  # this is `run`, without the cost of calling it
             return bare(*args)
-        except _ERRORS as error:
+        except ERRORS as error:
             raise translated(error) from None
 
     return call

@@ -12,7 +12,8 @@
 namespace tokenyard::detail::cuda {
 
 /// Kernels launch before their predecessor ends (see launch.cuh), so each must call this before it
-/// reads or writes global memory. It then lets the next kernel launch early too.
+/// reads or writes global memory. It then lets the next kernel launch early too. Calling it again
+/// does nothing.
 __device__ __forceinline__ void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");

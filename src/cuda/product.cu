@@ -69,7 +69,8 @@ __global__ void __launch_bounds__(kProductThreads, kProductBlocksPerSm)
   __shared__ float sums[kProductWarps][kGroupSlots][Product::kOutputs];
   const auto index = static_cast<int32_t>(blockIdx.x / tiles);
   const ProductTile tile(job, Product::kOutputs, blockIdx.x % tiles);
-  // The second product is launched only once the first has waited, so its groups are ready.
+  // The second product is launched only once the first has waited, so its groups and weights are
+  // ready. It waits for its inputs when its first weights are on their way.
   if (job.is_first) await_inputs();
   if (lists_groups(job)) {
     if (threadIdx.x == 0) group = job.groups[index];
@@ -77,11 +78,11 @@ __global__ void __launch_bounds__(kProductThreads, kProductBlocksPerSm)
     find_group(job, index, group);
   }
   __syncthreads();
-  if (!job.is_first) await_inputs();
-  if (group.expert < 0) return;
+  if (group.expert < 0) return await_inputs();
 
   const Operands<T> in{job, tile, static_cast<const T*>(job.weight_of(group.expert)), group.slots};
   Product::run(in, sums[in.warp]);
+  await_inputs();  // a warp may have had no share of the depth
   __syncthreads();
 
   const Formulas<ScalarMath<float>> formulas(job.activation);

@@ -1,5 +1,6 @@
 // Three ways for a warp to multiply a tile of one expert's weight by a group's inputs, over its own
 // share of the depth. Weights go straight from memory to registers, and each is read once.
+// They call await_inputs() before they read an input, but may read weights earlier.
 //
 // As in the mma instruction, lane / 4 is a lane's "row" and lane % 4 its "quarter" of each step.
 #pragma once
@@ -71,6 +72,11 @@ struct RowMajorProduct {
         const int64_t at = first + v * 32 + in.quarter * 8;
 #pragma unroll
         for (int r = 0; r < kRows; ++r) a[v][r] = stream_if(at < in.depth(), weights[r], at);
+      }
+      await_inputs();
+#pragma unroll
+      for (int v = 0; v < kProductVectors; ++v) {
+        const int64_t at = first + v * 32 + in.quarter * 8;
         b[v] = load_if<uint4>(at < in.depth(), x, at);
       }
 #pragma unroll
@@ -109,6 +115,11 @@ struct ColumnMajorProduct {
 #pragma unroll
         for (int d = 0; d < 4; ++d)
           a[v][d] = stream_if(at < in.depth(), weights, (at + d) * in.job.weight.stride);
+      }
+      await_inputs();
+#pragma unroll
+      for (int v = 0; v < kProductVectors; ++v) {
+        const int64_t at = first + v * 16 + in.quarter * 4;
         b[v] = load_if<uint64_t>(at < in.depth(), x, at);
       }
 #pragma unroll
@@ -149,6 +160,7 @@ struct PlainProduct {
 #pragma unroll
     for (int member = 0; member < kGroupSlots; ++member) x[member] = in.input(member);
     float sums[kGroupSlots][kRows] = {};
+    await_inputs();
 #pragma unroll 1
     for (int64_t at = in.warp * 16 + in.quarter * 4; at < in.depth(); at += kProductWarps * 16) {
       Wide<float> a[kRows];
