@@ -163,10 +163,12 @@ __global__ void __launch_bounds__(kRowThreads)
   const uint32_t expert = blockIdx.x / parts;
   await_inputs();
   if (offsets[expert] != offsets[expert + 1]) return;
-  Columns<uint8_t, kAligned> columns(blockIdx.x % parts, static_cast<int>(threadIdx.x), kRowThreads,
-                                     bytes.cols);
+  auto* row = row_of<uint8_t>(bytes, expert);
+  auto columns = Columns<uint8_t, kAligned>(blockIdx.x % parts, static_cast<int>(threadIdx.x),
+                                            kRowThreads, bytes.cols)
+                     .fitted_to(row);
   for (; columns.any(); columns = columns.later(static_cast<int>(parts)))
-    columns.store(row_of<uint8_t>(bytes, expert), uint4{});
+    columns.store(row, uint4{});
 }
 
 /// Calls visit(T{}, aligned).

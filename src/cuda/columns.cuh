@@ -1,8 +1,7 @@
-// How the row kernels cut rows among threads, and load, convert and store each thread's 16 bytes.
+// How a thread of a row kernel loads, converts and stores its 16 bytes.
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
@@ -36,6 +35,12 @@ inline int64_t vectors_per_row(const ConstMatrix& matrix) {
   return ceil_div(matrix.cols * size_of(matrix.dtype), kVectorBytes);
 }
 
+/// The most aligned vectors that a row of `out` touches.
+inline int64_t vectors_to_write(const ConstMatrix& out) {
+  const int64_t size = size_of(out.dtype);
+  return ceil_div(out.cols * size + (is_vectorised(out) ? 0 : kVectorBytes - size), kVectorBytes);
+}
+
 /// Calls visit(std::true_type) if all the matrices are vectorised, else visit(std::false_type).
 template <class Visit>
 void visit_alignment(std::initializer_list<ConstMatrix> matrices, Visit&& visit) {
@@ -46,44 +51,37 @@ void visit_alignment(std::initializer_list<ConstMatrix> matrices, Visit&& visit)
   }
 }
 
-/// Maps a grid onto work items. 2^lane_bits adjacent threads share an item, so a block takes
-/// several when rows are narrow, and `chunks` adjacent blocks share it when they are wide.
-struct Tiling {
-  int lane_bits;
-  uint32_t chunks;
+/// A vector on its way from memory, as the aligned words that hold it. Cutting it out waits for
+/// them, so a kernel first starts all its loads.
+struct Loaded {
+  uint32_t words[5] = {};
+  uint32_t shift = 0;  // bits before the vector
 
-  /// For items that have work for `threads` threads each.
-  static Tiling of(int64_t threads) {
-    const auto lanes = std::bit_ceil(static_cast<uint32_t>(lesser<int64_t>(threads, kRowThreads)));
-    const int64_t chunks = std::clamp<int64_t>(ceil_div(threads, lanes), 1, INT32_MAX);
-    return {std::countr_zero(lanes), static_cast<uint32_t>(chunks)};
-  }
-
-  [[nodiscard]] int64_t blocks(int64_t items) const {
-    return ceil_div(items, kRowThreads >> lane_bits) * chunks;
-  }
-
-  [[nodiscard]] __device__ int lanes() const { return 1 << lane_bits; }
-  [[nodiscard]] __device__ int lane() const {
-    return static_cast<int>(threadIdx.x) & (lanes() - 1);
-  }
-  [[nodiscard]] __device__ uint32_t chunk(uint32_t block) const { return block % chunks; }
-  [[nodiscard]] __device__ uint32_t item(uint32_t block) const {
-    return block / chunks * (kRowThreads >> lane_bits) + (threadIdx.x >> lane_bits);
+  [[nodiscard]] __device__ uint4 vector() const {
+    const auto cut = [&](int i) {
+      return static_cast<uint32_t>((uint64_t{words[i + 1]} << 32 | words[i]) >> shift % 32);
+    };
+    return {cut(0), cut(1), cut(2), cut(3)};
   }
 };
 
-/// One thread's columns within a strip of `lanes` vectors. Aligned, they are one vector. Otherwise
-/// they lie `lanes` apart, so that each scalar access still coalesces across the threads.
+/// One thread's adjacent columns, a vector of them, within a strip of `lanes` vectors.
 template <class T, bool kAligned>
 class Columns {
  public:
   static constexpr int kCount = kPerVector<T>;
+  /// How far `fitted_to` can move them.
+  static constexpr int kSlack = kAligned ? 0 : kCount - 1;
 
   __device__ Columns(int64_t strip, int lane, int lanes, int64_t hidden)
-      : first_(strip * lanes * kCount + (kAligned ? lane * kCount : lane)),
-        hidden_(hidden),
-        lanes_(lanes) {}
+      : first_((strip * lanes + lane) * kCount), hidden_(hidden), lanes_(lanes) {}
+
+  /// Moved left, so that stores to `row` are aligned. They may then start before column 0.
+  [[nodiscard]] __device__ Columns fitted_to(const T* row) const {
+    Columns columns = *this;
+    if (!kAligned) columns.first_ -= reinterpret_cast<uintptr_t>(row) % kVectorBytes / sizeof(T);
+    return columns;
+  }
 
   /// The same thread's columns, some strips further on.
   [[nodiscard]] __device__ Columns later(int strips) const {
@@ -95,37 +93,45 @@ class Columns {
   /// The members below need this to be true.
   [[nodiscard]] __device__ bool any() const { return first_ < hidden_; }
 
-  [[nodiscard]] __device__ int64_t index(int i) const {
-    return first_ + (kAligned ? i : i * lanes_);
-  }
+  [[nodiscard]] __device__ int64_t index(int i) const { return first_ + i; }
   [[nodiscard]] __device__ bool has(int i) const {
-    return kAligned || i * lanes_ < static_cast<int>(lesser<int64_t>(hidden_ - first_, INT32_MAX));
+    return kAligned || static_cast<uint64_t>(first_ + i) < static_cast<uint64_t>(hidden_);
   }
 
-  /// Columns beyond the row's end read as zero.
-  __device__ uint4 load(const T* row) const {
-    uint4 vector;
+  /// Columns outside the row hold anything. It may read a few bytes beside the row, but none before
+  /// the matrix's first element or after its last.
+  [[nodiscard]] __device__ Loaded load(const ConstMatrix& matrix, int64_t row) const {
+    Loaded loaded;
+    const int64_t at = row * matrix.stride + first_;
+    const T* data = static_cast<const T*>(matrix.data);
     if constexpr (kAligned) {
-      vector = *reinterpret_cast<const uint4*>(row + first_);
+      const uint4 vector = *reinterpret_cast<const uint4*>(data + at);
+      memcpy(loaded.words, &vector, kVectorBytes);
+    } else if (sizeof(T) < 4 && at >= kCount &&
+               at + 2 * kCount <= (matrix.rows - 1) * matrix.stride + hidden_) {
+      const auto skew = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(data + at) % 4);
+      const auto* words = reinterpret_cast<const uint32_t*>(data + at - skew / sizeof(T));
+#pragma unroll
+      for (int i = 0; i < 5; ++i) loaded.words[i] = words[i];
+      loaded.shift = 8 * skew;
     } else {
       T values[kCount];
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = has(i) ? (row + first_)[i * lanes_] : T{};
-      memcpy(&vector, values, kVectorBytes);
+      for (int i = 0; i < kCount; ++i) values[i] = has(i) ? data[at + i] : T{};
+      memcpy(loaded.words, values, kVectorBytes);
     }
-    return vector;
+    return loaded;
   }
 
+  /// Needs the columns to be fitted to `row`.
   __device__ void store(T* row, uint4 vector) const {
-    if constexpr (kAligned) {
-      store_streaming(reinterpret_cast<uint4*>(row + first_), vector);
-    } else {
-      T values[kCount];
-      memcpy(values, &vector, kVectorBytes);
+    if (has(0) && has(kCount - 1))
+      return store_streaming(reinterpret_cast<uint4*>(row + first_), vector);
+    T values[kCount];
+    memcpy(values, &vector, kVectorBytes);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (has(i)) (row + first_)[i * lanes_] = values[i];
-      }
+    for (int i = 0; i < kCount; ++i) {
+      if (has(i)) row[first_ + i] = values[i];
     }
   }
 

@@ -4,6 +4,7 @@
 #include "cuda/grid.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/padding.cuh"
+#include "cuda/tiling.cuh"
 
 namespace tokenyard::detail {
 namespace cuda {
@@ -45,8 +46,27 @@ __device__ uint4 interleaved(uint4 codes) {
   const auto lane = static_cast<int>(threadIdx.x % kWarp);
   mine[lane] = codes;
   __syncwarp();
-  return Columns<uint8_t, false>(0, lane, kWarp, kWarp * kCodes)
-      .load(reinterpret_cast<const uint8_t*>(mine));
+  uint8_t bytes[kCodes];
+#pragma unroll
+  for (int i = 0; i < kCodes; ++i)
+    bytes[i] = reinterpret_cast<const uint8_t*>(mine)[lane + i * kWarp];
+  memcpy(&codes, bytes, kCodes);
+  return codes;
+}
+
+/// Writes a lane's share of the `count` codes from `to` on, which its warp holds.
+template <bool kAligned>
+__device__ void store_codes(uint8_t* to, int count, int lane, uint4 codes) {
+  if constexpr (kAligned) {
+    if (lane * kCodes < count) store_streaming(reinterpret_cast<uint4*>(to) + lane, codes);
+  } else {
+    uint8_t bytes[kCodes];
+    memcpy(bytes, &codes, kCodes);
+#pragma unroll
+    for (int i = 0; i < kCodes; ++i) {
+      if (lane + i * kWarp < count) (to + lane)[i * kWarp] = bytes[i];
+    }
+  }
 }
 
 /// Scales are written one at a time, far apart. L2 would stall on each for the rest of its sector,
@@ -97,7 +117,8 @@ __global__ void __launch_bounds__(kRowThreads) quantize_kernel(QuantizeJob job, 
   if (token + grid.lead < job.x.rows && first < hidden)
     prefetch_to_l2(row_of<T>(job.x, token + grid.lead) + first);
   await_inputs();
-  if (token >= job.x.rows || first - lane * kCodes >= hidden) return;
+  const int64_t warp_first = first - lane * kCodes;
+  if (token >= job.x.rows || warp_first >= hidden) return;
 
   const auto row_at = [&](int64_t choice) {
     return choice < job.routes.k
@@ -109,7 +130,7 @@ __global__ void __launch_bounds__(kRowThreads) quantize_kernel(QuantizeJob job, 
   load_columns<T, kAligned>(row_of<T>(job.x, token), first, hidden, values);
   const float scale = block_scale(job, values);
   const uint4 codes = kAligned ? encode(values, 1 / scale) : interleaved(encode(values, 1 / scale));
-  const Columns<uint8_t, kAligned> columns(first / (kWarp * kCodes), lane, kWarp, hidden);
+  const auto count = static_cast<int>(lesser<int64_t>(hidden - warp_first, kWarp * kCodes));
   const bool leads = first < hidden && (first & (job.block - 1)) == 0;
   const int64_t scale_index = first >> (__ffs(job.block) - 1);
 
@@ -118,7 +139,7 @@ __global__ void __launch_bounds__(kRowThreads) quantize_kernel(QuantizeJob job, 
     next = row_at(choice + kWarp + lane);
     for (uint32_t live = ballot(mine >= 0); live != 0; live &= live - 1) {
       const int32_t row = shuffle(mine, __ffs(static_cast<int>(live)) - 1);
-      if (columns.any()) columns.store(row_of<uint8_t>(job.codes, row), codes);
+      store_codes<kAligned>(row_of<uint8_t>(job.codes, row) + warp_first, count, lane, codes);
       if (leads) store_held(row_of<float>(job.scales, scale_index) + row, scale);
     }
   }

@@ -4,6 +4,7 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/sum_rows.cuh"
+#include "cuda/tiling.cuh"
 
 namespace tokenyard::detail::cuda {
 
@@ -15,11 +16,13 @@ __global__ void __launch_bounds__(kRowThreads,
                                   lesser(Shape::kBlocksPerSm, most_resident(kRowThreads)))
     reduce_kernel(ReduceJob job, Lists lists, Tiling tiling) {
   const uint32_t token = tiling.item(blockIdx.x);
-  const Columns<T, kAligned> columns(int64_t{tiling.chunk(blockIdx.x)} * Shape::kVectors,
-                                     tiling.lane(), tiling.lanes(), job.out.cols);
+  const auto columns = Columns<T, kAligned>(int64_t{tiling.chunk(blockIdx.x)} * Shape::kVectors,
+                                            tiling.lane(), tiling.lanes(), job.out.cols)
+                           .fitted_to(row_of<T>(job.out, token));
   const bool active = token < job.out.rows && columns.any();
   if (active && tiling.lane() == 0) lists.prefetch(job, static_cast<int32_t>(token));
-  if (active && blockIdx.x < kBlocksToFillGpu / 2 * Shape::kBlocksPerSm && Shape::kBlocksPerSm > 1)
+  if (kAligned && active && blockIdx.x < kBlocksToFillGpu / 2 * Shape::kBlocksPerSm &&
+      Shape::kBlocksPerSm > 1)
     lists.template prefetch_rows<Shape, T>(job, static_cast<int32_t>(token), columns);
   await_inputs();
   if (!active) return;
@@ -33,7 +36,7 @@ void launch_reduce(const Cuda& device, const ReduceJob& job, const Lists& lists)
     visit_alignment({job.rows, job.out}, [&](auto aligned) {
       constexpr bool kAligned = decltype(aligned)::value;
       using Shape = std::conditional_t<kAligned, AlignedShape, ReduceUnaligned>;
-      const Tiling tiling = Tiling::of(ceil_div(vectors_per_row(job.out), Shape::kVectors));
+      const Tiling tiling = Tiling::of(ceil_div(vectors_to_write(job.out), Shape::kVectors));
       launch<reduce_kernel<decltype(type), kAligned, Shape, Lists>>(
           device, tiling.blocks(job.out.rows), kRowThreads, job, lists, tiling);
     });

@@ -125,7 +125,8 @@ __global__ void __launch_bounds__(kScanThreads, 2)
   sets[warp].clear(static_cast<int>(ids.rows));
   __syncthreads();
 
-  Columns<T, kAligned> columns(first_strip, lane, kWarp, job.out.cols);
+  auto columns = Columns<T, kAligned>(first_strip, lane, kWarp, job.out.cols)
+                     .fitted_to(row_of<T>(job.out, token));
   const bool active = token < job.out.rows && columns.any();
   const RunWalker guess{static_cast<int32_t>(token * grid.run),
                         static_cast<int32_t>((token + 1) * grid.run)};
@@ -160,7 +161,7 @@ bool fits_one_launch(int64_t num_rows, int64_t num_tokens) {
 
 void launch_scan(const Cuda& device, const ReduceJob& job, const ConstMatrix& ids) {
   const int64_t groups = ceil_div(job.out.rows, kScanTokens);
-  const int64_t strips = ceil_div(vectors_per_row(job.out), kWarp);
+  const int64_t strips = ceil_div(vectors_to_write(job.out), kWarp);
   const int64_t chunks = lesser(strips, ceil_div(kBlocksToFillGpu, groups));
   const int64_t share =
       lesser<int64_t>(ceil_div(ids.rows, groups), kScanTokens * kScanPrefetchRows);

@@ -1,10 +1,10 @@
 // spread: writes each token to its rows, and optionally takes its dot product with each.
 #include "core/backend.h"
-#include "cuda/columns.cuh"
 #include "cuda/index_set.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/padding.cuh"
-#include "cuda/scalars.cuh"
+#include "cuda/spread_item.cuh"
+#include "cuda/tiling.cuh"
 
 namespace tokenyard::detail {
 namespace cuda {
@@ -17,76 +17,6 @@ struct SpreadGrid {
   uint32_t padding_blocks;  // come first, and only write zeros
   uint32_t lead;            // how many tokens ahead x is prefetched
   uint32_t slice_blocks;    // if not 0, each chunk of columns has this many blocks in a row
-};
-
-/// One thread's share of a work item.
-template <class T, bool kAligned, bool kDots>
-struct SpreadItem {
-  static constexpr bool kIsFloat = !std::is_same_v<T, uint8_t>;
-
-  const T* x;
-  int32_t rows[kSpreadChoices];
-  Sum<T> weights[kSpreadChoices] = {};
-  Sum<T> dots[kSpreadChoices] = {};
-
-  /// `source` is -1 if the token has nothing to write, and choice(b) is -1 where there is none.
-  template <class Choice>
-  __device__ SpreadItem(const SpreadJob& job, int32_t source, int32_t token, Choice choice)
-      : x(source < 0 ? nullptr : row_of<T>(job.x, source)) {
-    const auto exists = [&](int b) { return source >= 0 && choice(b) >= 0; };
-#pragma unroll
-    for (int b = 0; b < kSpreadChoices; ++b) rows[b] = exists(b) ? job.row(token, choice(b)) : -1;
-    if (job.weights.data == nullptr) return;
-    load_floats(job.weights, weights, exists,
-                [&](int b) { return token * job.weights.stride + choice(b); });
-  }
-
-  /// Loads everything for kSpreadVectors strips before it uses any of it.
-  __device__ void move(const SpreadJob& job, int64_t strip, int lane, int lanes) {
-    uint4 vectors[kSpreadVectors] = {};
-    uint4 others[kSpreadVectors][kSpreadChoices] = {};
-#pragma unroll
-    for (int v = 0; v < kSpreadVectors; ++v) {
-      const Columns<T, kAligned> columns(strip + v, lane, lanes, job.x.cols);
-      if (!columns.any()) continue;
-      vectors[v] = columns.load(x);
-#pragma unroll
-      for (int b = 0; b < kSpreadChoices; ++b) {
-        if (kDots && rows[b] >= 0) others[v][b] = columns.load(row_of<T>(job.dot_with, rows[b]));
-      }
-    }
-#pragma unroll
-    for (int v = 0; v < kSpreadVectors; ++v) {
-      const Columns<T, kAligned> columns(strip + v, lane, lanes, job.x.cols);
-#pragma unroll
-      for (int b = 0; b < kSpreadChoices; ++b) {
-        if (!columns.any() || rows[b] < 0) continue;
-        if constexpr (kDots) add_dot(b, vectors[v], others[v][b]);
-        if (kDots && job.out.data == nullptr) continue;
-        columns.store(row_of<T>(job.out, rows[b]),
-                      job.weights.data != nullptr ? scaled(b, vectors[v]) : vectors[v]);
-      }
-    }
-  }
-
-  __device__ uint4 scaled(int b, uint4 vector) const {
-    if constexpr (kIsFloat) {
-      Wide<T> wide(vector);
-#pragma unroll
-      for (int i = 0; i < kPerVector<T>; ++i) wide.values[i] *= weights[b];
-      vector = wide.rounded();
-    }
-    return vector;
-  }
-
-  __device__ void add_dot(int b, uint4 left, uint4 right) {
-    const Wide<T> a(left);
-    const Wide<T> c(right);
-    Sum<T> sum = 0;
-#pragma unroll
-    for (int i = 0; i < kPerVector<T>; ++i) sum += a.values[i] * c.values[i];
-    dots[b] += sum;
-  }
 };
 
 /// Adds `values` over each item's lanes, in a fixed order, and leaves the totals in lane 0.
@@ -118,14 +48,14 @@ __global__ void __launch_bounds__(kRowThreads, kAligned || kDots ? kSpreadBlocks
   if (blockIdx.x < grid.padding_blocks)
     return zero_padding<T, kAligned>(job.out, job, grid.padding_blocks, [](int64_t) {});
   const Tiling tiling = grid.tiling;
-  uint32_t block = blockIdx.x - grid.padding_blocks;
-  if (!kDots && grid.slice_blocks != 0)
-    block = block % grid.slice_blocks * tiling.chunks + block / grid.slice_blocks;
-  const uint32_t token = tiling.item(block) / grid.items_per_token;
-  const auto choice =
-      static_cast<int32_t>(tiling.item(block) % grid.items_per_token * kSpreadChoices);
+  const uint32_t block = blockIdx.x - grid.padding_blocks;
+  const bool slices = !kDots && grid.slice_blocks != 0;
+  const uint32_t index = slices ? tiling.team(block % grid.slice_blocks) : tiling.item(block);
+  const uint32_t chunk = slices ? block / grid.slice_blocks : tiling.chunk(block);
+  const uint32_t token = index / grid.items_per_token;
+  const auto choice = static_cast<int32_t>(index % grid.items_per_token * kSpreadChoices);
   const bool active = token < static_cast<uint32_t>(job.routes.num_tokens);
-  const int64_t first_strip = int64_t{tiling.chunk(block)} * kSpreadVectors;
+  const int64_t first_strip = int64_t{chunk} * kSpreadVectors;
 
   if (!kDots && choice == 0 && !job.gathers()) {
     const int64_t ahead = int64_t{token} + grid.lead;
@@ -143,8 +73,7 @@ __global__ void __launch_bounds__(kRowThreads, kAligned || kDots ? kSpreadBlocks
   SpreadItem<T, kAligned, kDots> item(job, source, static_cast<int32_t>(token), [&](int b) {
     return b < job.routes.k - choice ? choice + b : -1;
   });
-  for (int64_t strip = first_strip;
-       source >= 0 && (strip << tiling.lane_bits) * kPerVector<T> < job.x.cols;
+  for (int64_t strip = first_strip; item.reaches(job, strip, tiling.lanes());
        strip += int64_t{tiling.chunks} * kSpreadVectors) {
     item.move(job, strip, tiling.lane(), tiling.lanes());
   }
@@ -183,8 +112,7 @@ __global__ void __launch_bounds__(kRowThreads, kAligned ? kSpreadBlocksPerSm - 1
 #pragma unroll
     for (int32_t& choice : choices) choice = walker.next();
     SpreadItem<T, kAligned, kDots> item(job, token, token, [&](int b) { return choices[b]; });
-    for (int64_t strip = 0; strip * kRowThreads * kPerVector<T> < job.x.cols;
-         strip += kSpreadVectors)
+    for (int64_t strip = 0; item.reaches(job, strip, kRowThreads); strip += kSpreadVectors)
       item.move(job, strip, tiling.lane(), kRowThreads);
     if constexpr (kDots) {
       sum_over_lanes(item.dots, tiling);
@@ -200,34 +128,37 @@ __global__ void __launch_bounds__(kRowThreads, kAligned ? kSpreadBlocksPerSm - 1
 
 template <class T, bool kDots>
 void launch_spread(const Cuda& device, const SpreadJob& job) {
-  const int64_t vectors = vectors_per_row(job.x);
+  const int64_t vectors = greater(vectors_per_row(job.x), vectors_to_write(job.out));
   const int64_t items_per_token = ceil_div(job.routes.k, kSpreadChoices);
   const int64_t items = job.routes.num_tokens * items_per_token;
   const int64_t padding_blocks = count_padding_blocks(vectors > 0 ? job.out.rows : 0);
 
-  Tiling tiling = Tiling::of(ceil_div(vectors, kSpreadVectors));
+  Tiling tiling =
+      Tiling::of(ceil_div(vectors, kSpreadVectors), kDots ? kIdlePercentWithDots : kIdlePercent);
   // A gather reads each token many times, far apart. So it goes through a large x in slices of
   // columns that stay in L2, unless their edges would cut the output's sectors.
   const bool slices = !kDots && job.gathers() && job.out.rows > job.x.rows &&
                       is_vectorised(job.x) && has_rows_of(kSectorBytes, job.out);
-  while (slices && tiling.lane_bits > kLeastSliceLaneBits &&
+  while (slices && 1 << tiling.lane_bits > kLeastLanes &&
          (job.x.rows * kSpreadVectors * kVectorBytes << tiling.lane_bits) > kGatherSliceBytes) {
     --tiling.lane_bits;
     tiling.chunks = static_cast<uint32_t>(
         lesser<int64_t>(ceil_div(vectors, kSpreadVectors << tiling.lane_bits), INT32_MAX));
   }
-  if (kDots || padding_blocks + tiling.blocks(items) > INT32_MAX) tiling.chunks = 1;
+  if (kDots || padding_blocks + items * tiling.chunks > INT32_MAX) tiling.chunks = 1;
+  const int64_t slice_blocks = slices ? ceil_div(items, kRowThreads >> tiling.lane_bits) : 0;
+  const int64_t blocks = slices ? slice_blocks * tiling.chunks : tiling.blocks(items);
   const SpreadGrid grid{
       tiling, static_cast<uint32_t>(items_per_token), static_cast<uint32_t>(padding_blocks),
       static_cast<uint32_t>(kSpreadLeadBytes / kVectorBytes / std::max<int64_t>(vectors, 1)),
-      static_cast<uint32_t>(slices ? tiling.blocks(items) / tiling.chunks : 0)};
+      static_cast<uint32_t>(slice_blocks)};
   visit_alignment({job.x, job.out, job.dot_with}, [&](auto aligned) {
     if (is_sparse(job.routes)) {
       return launch<sparse_spread_kernel<T, decltype(aligned)::value, kDots>>(
           device, padding_blocks + job.routes.num_tokens, kRowThreads, job, grid.padding_blocks);
     }
-    launch<spread_kernel<T, decltype(aligned)::value, kDots>>(
-        device, padding_blocks + tiling.blocks(items), kRowThreads, job, grid);
+    launch<spread_kernel<T, decltype(aligned)::value, kDots>>(device, padding_blocks + blocks,
+                                                              kRowThreads, job, grid);
   });
 }
 

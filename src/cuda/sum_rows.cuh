@@ -22,7 +22,7 @@ __device__ __forceinline__ void finish_sum(const ReduceJob& job,
   if (add.data != nullptr) {
     Wide<T> addend;
     if (add.dtype == job.rows.dtype && (!kAligned || is_vectorised(add))) {
-      addend = Wide<T>(columns.load(row_of<T>(add, token)));
+      addend = Wide<T>(columns.load(add, token).vector());
     } else {
       load_floats(
           add, addend.values, [&](int i) { return columns.has(i); },
@@ -51,8 +51,7 @@ class RowBatch {
 #pragma unroll
       for (int v = 0; v < Shape::kVectors; ++v) {
         const bool is_live = terms_[b].row >= 0 && (v == 0 || first.later(v).any());
-        vectors_[b][v] =
-            is_live ? first.later(v).load(row_of<T>(job.rows, terms_[b].row)) : uint4{};
+        vectors_[b][v] = is_live ? first.later(v).load(job.rows, terms_[b].row) : Loaded();
       }
     }
     if (job.weights.data == nullptr) return;
@@ -66,13 +65,14 @@ class RowBatch {
     for (int b = 0; b < Shape::kRows; ++b) {
       if (terms_[b].row < 0) continue;
 #pragma unroll
-      for (int v = 0; v < Shape::kVectors; ++v) sums[v].add_scaled(weights_[b], vectors_[b][v]);
+      for (int v = 0; v < Shape::kVectors; ++v)
+        sums[v].add_scaled(weights_[b], vectors_[b][v].vector());
     }
   }
 
  private:
   Term terms_[Shape::kRows];
-  uint4 vectors_[Shape::kRows][Shape::kVectors];
+  Loaded vectors_[Shape::kRows][Shape::kVectors];
   Sum<T> weights_[Shape::kRows];
 };
 

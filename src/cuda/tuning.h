@@ -28,6 +28,11 @@ constexpr int kCarveoutPercent = 50;
 
 /// Many small, short-lived blocks keep memory busier than few large or persistent ones.
 constexpr int kRowThreads = 128;
+/// A nearly idle team waits for memory as long as a busy one, so rows are cut to leave few threads
+/// over. With dots, narrower teams also mean more rounds. Eight lanes cover a cache line.
+constexpr int kIdlePercent = 25;
+constexpr int kIdlePercentWithDots = 50;
+constexpr int kLeastLanes = 8;
 
 /// What a reduce thread loads before it sums, and the resident blocks that bound its registers.
 template <int Rows, int Vectors, int BlocksPerSm>
@@ -43,7 +48,7 @@ using ReduceFour = ReduceShape<4, 1, 10>;
 using ReduceTwo = ReduceShape<2, 1, 14>;
 using ReduceOne = ReduceShape<1, 4, 7>;
 using ReduceSorted = ReduceShape<4, 1, 9>;
-using ReduceUnaligned = ReduceShape<2, 1, 9>;
+using ReduceUnaligned = ReduceShape<4, 1, 8>;
 /// ...except in a grid of at most this many blocks, which waits on latency alone.
 using ReduceSmall = ReduceShape<8, 1, 1>;
 constexpr int kReduceSmallGrid = 512;
@@ -55,9 +60,8 @@ constexpr int kReducePrefetchRows = 4;
 constexpr int kSpreadVectors = 2;
 constexpr int kSpreadChoices = 2;
 constexpr int kSpreadBlocksPerSm = 8;
-/// The part of x that a gather keeps in L2, and the fewest lanes that then share a row.
+/// The part of x that a gather keeps in L2.
 constexpr int64_t kGatherSliceBytes = 8 << 20;
-constexpr int kLeastSliceLaneBits = 3;
 /// How far ahead spread fetches x into L2, so that its writes never wait for a DRAM read.
 constexpr int64_t kSpreadLeadBytes = 3 << 20;
 

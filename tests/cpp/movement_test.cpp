@@ -2,6 +2,7 @@
 #include <limits>
 #include <vector>
 
+#include "core/common.h"
 #include "support/expected.h"
 
 namespace tokenyard::test {
@@ -102,7 +103,7 @@ TEST_P(MovementTest, DispatchScalesRowsAndZeroesPadding) {
 TEST_P(MovementTest, DispatchMovesBytesAndIntegers) {
   const OwnedPlan plan(device(), Table::random_ids(DType::kInt32, 7, 2, 0, 3), 3, {.align = 4});
   for (const DType dtype : {DType::kByte, DType::kInt32, DType::kInt64}) {
-    for (const int64_t hidden : {3, 48}) {
+    for (const int64_t hidden : {3, 48, 61}) {
       const Table x = Table::random_ids(dtype, 7, hidden, 0, 256);
       const Table rows(dtype, plan.num_rows(), hidden);
       dispatch(device(), x, plan, rows);
@@ -143,6 +144,46 @@ TEST_P(MovementTest, CombineBackwardGivesBothGradients) {
     EXPECT_TRUE(grad_weights.holds(dots, dtype == DType::kFloat64 ? 1e-12 : 2e-5));
     EXPECT_TRUE(alone.holds(dots, dtype == DType::kFloat64 ? 1e-12 : 2e-5));
   });
+}
+
+/// Columns [first, first + count) of a table.
+Matrix window(const Table& table, int64_t first, int64_t count) {
+  const Matrix whole = table;
+  return {static_cast<std::byte*>(whole.data) + first * detail::size_of(whole.dtype), whole.dtype,
+          whole.rows, count, whole.stride};
+}
+
+TEST_P(MovementTest, RowsAtEveryAlignmentIgnoreAndSpareTheirNeighbours) {
+  const OwnedPlan plan(device(), Table::random_ids(DType::kInt32, 9, 2, 0, 3), 3, {.align = 4});
+  const Table weights = Table::random(DType::kFloat32, 9, 2);
+  // Widths at which one more vector starts another strip, team or block. Odd strides give each
+  // row another alignment.
+  for (const int64_t hidden : {2, 8, 16, 127, 136, 512, 1024, 2048}) {
+    const int64_t stride = (hidden + 2) | 1;
+    const auto framed = [&](double frame, const Table::Values& inside) -> Table::Values {
+      return [=](int64_t row, int64_t col) {
+        return col >= 1 && col <= hidden ? inside(row, col - 1) : frame;
+      };
+    };
+    const Table x = Table::random(DType::kBFloat16, 9, hidden);
+    const Table rows(x.dtype(), plan.num_rows(), hidden, dispatched(x, plan, nullptr));
+    const Table x_in(x.dtype(), 9, stride, framed(NAN, [&](auto t, auto c) { return x.at(t, c); }));
+    const Table rows_in(x.dtype(), rows.rows(), stride, framed(NAN, dispatched(x, plan, nullptr)));
+    const Table x_out(x.dtype(), 9, stride, [](auto, auto) { return 7; });
+    const Table rows_out(x.dtype(), rows.rows(), stride, [](auto, auto) { return 7; });
+    const Table dots(DType::kFloat32, 9, 2);
+    combine(device(), window(rows_in, 1, hidden), plan, window(x_out, 1, hidden), weights);
+    combine_backward(device(), window(x_in, 1, hidden), window(rows_in, 1, hidden), plan, weights,
+                     dots, window(rows_out, 1, hidden));
+    EXPECT_TRUE(x_out.holds(framed(7, combined(rows, plan, &weights, nullptr)))) << hidden;
+    EXPECT_TRUE(rows_out.holds(framed(7, dispatched(x, plan, &weights)))) << hidden;
+    const auto squares = [&](int64_t token, int64_t) {
+      double sum = 0;
+      for (int64_t col = 0; col < hidden; ++col) sum += x.at(token, col) * x.at(token, col);
+      return sum;
+    };
+    EXPECT_TRUE(dots.holds(squares, 1e-6 * static_cast<double>(hidden))) << hidden;
+  }
 }
 
 TEST_P(MovementTest, LargeBatchesTakeTheirOwnPaths) {
