@@ -3,6 +3,7 @@
 `offsets` is a plan's. Rows from `offsets[-1]` on are not read, and their results hold anything.
 """
 
+import math
 from functools import cache
 from itertools import pairwise
 
@@ -30,12 +31,15 @@ def is_grouped(rows: Tensor) -> bool:
 
 def _aligned(tensor: Tensor, matrix_dims: int) -> Tensor:
     """`tensor`, or a copy with its last one or two dimensions padded with zeros."""
-    sizes, strides = tensor.shape[-matrix_dims:], tensor.stride()
-    stored = tensor.mT if matrix_dims == 2 and strides[-1] != 1 else tensor
+    *_, rows, cols = tensor.shape
+    *outer, down, across = tensor.stride()
+    sizes = (rows, cols)[-matrix_dims:]
+    if matrix_dims == 2 and across != 1:
+        cols, down, across = rows, across, down
     if (
-        stored.stride(-1) == 1
-        and stored.stride(-2) >= stored.shape[-1]
-        and all(n % _ALIGNMENT == 0 for n in (*sizes, *stored.stride()[:-1]))
+        across == 1
+        and down >= cols
+        and math.gcd(*sizes, *outer, down) % _ALIGNMENT == 0
         and tensor.data_ptr() % 16 == 0
     ):
         return tensor
@@ -53,12 +57,17 @@ def _segments(offsets: Tensor, num_rows: int) -> list[tuple[int, slice]]:
     return [(e, slice(a, b)) for e, (a, b) in enumerate(pairwise(ends)) if a < b]
 
 
+def _cut(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Undoes `_aligned`'s padding. A needless view would cost as much as a small kernel."""
+    return tensor if tensor.shape == shape else tensor[tuple(map(slice, shape))]
+
+
 def _batches(offsets: Tensor) -> list[tuple[int, Tensor]]:
     """Where each call's experts start, and their ends.
 
     A call always begins at row 0, so a later one has a stand-in expert for all rows before its own.
     """
-    starts = range(0, max(len(offsets) - 2, 1), _MOST_GROUPS - 1)
+    starts = range(0, max(offsets.shape[0] - 2, 1), _MOST_GROUPS - 1)
     return [(start, offsets[start + 1 : start + 1 + _MOST_GROUPS]) for start in starts]
 
 
@@ -74,11 +83,13 @@ def multiply(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
         return out
     rows, weight = _aligned(rows, 1), _aligned(weight, 2).mT
     for start, ends in _batches(offsets):
-        part = functional.grouped_mm(rows, weight[start : start + len(ends)], offs=ends)
+        count = ends.shape[0]
+        experts = weight if count == weight.shape[0] else weight[start : start + count]
+        part = functional.grouped_mm(rows, experts, offs=ends)
         if start > 0:
             part = part.where(torch.arange(shape[0], device=rows.device)[:, None] >= ends[0], out)
         out = part
-    return out[:, : shape[1]]
+    return _cut(out, shape)
 
 
 def weight_gradient(grad: Tensor, rows: Tensor, offsets: Tensor, like: Tensor) -> Tensor:
@@ -89,12 +100,10 @@ def weight_gradient(grad: Tensor, rows: Tensor, offsets: Tensor, like: Tensor) -
         return rows.new_zeros(like.shape)
     if is_grouped(rows):
         left, right = _aligned(grad, 1).T, _aligned(rows, 1)
-        parts = [
-            functional.grouped_mm(left, right, offs=ends)[min(start, 1) :]
-            for start, ends in _batches(offsets)
-        ]
-        out = torch.cat(parts) if len(parts) > 1 else parts[0]
-        out = out[:, : like.shape[1], : like.shape[2]].contiguous()
+        out, *later = (functional.grouped_mm(left, right, offs=e) for _, e in _batches(offsets))
+        if later:
+            out = torch.cat([out, *(part[1:] for part in later)])
+        out = _cut(out, like.shape).contiguous()
     else:
         out = rows.new_empty(like.shape)
         for expert, segment in _segments(offsets, len(rows)):
