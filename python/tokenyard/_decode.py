@@ -12,11 +12,14 @@ from tokenyard._library import ERRORS, translated
 from tokenyard._operator import are_plain, bare_operator, bind_final, define
 
 # Slots per expert, on average, up to which streaming wins. See docs/performance.md.
-_BEATS_GROUPED_GEMM = 3
-_BEATS_GEMM_LOOP = 8
+_BEATS_GROUPED_GEMM = 4
+_SHARE_ONE_READ = 8
+# The host takes longer over a turn of the loop than a GPU takes to stream this much of w_up.
+_BYTES_PER_LOOP_TURN = 32 << 20
+_MOST_READS = 4
 # A decoding batch never takes a path that waits for the GPU.
 _MOST_DECODING_TOKENS = 32
-# The GPU groups the slots by comparing every pair.
+# For each read, because the GPU groups the slots by comparing every pair.
 _MOST_SLOTS = 1024
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -27,10 +30,14 @@ def has_few_tokens(x: Tensor, expert_ids: Tensor, w_up: Tensor) -> bool:
     slots, experts = expert_ids.numel(), w_up.shape[0]
     if slots <= _MOST_SLOTS and slots <= _BEATS_GROUPED_GEMM * experts:
         return True
-    return not _gemm.is_grouped(x) and (
-        slots <= min(_MOST_SLOTS, _BEATS_GEMM_LOOP * experts)
-        or (x.is_cuda and slots <= _MOST_DECODING_TOKENS * expert_ids.shape[-1])
-    )
+    if _gemm.is_grouped(x):
+        return False
+    per_read = min(_MOST_SLOTS, _SHARE_ONE_READ * experts)
+    if not x.is_cuda:
+        return slots <= per_read
+    expert_bytes = max(w_up.shape[1] * w_up.shape[2] * w_up.itemsize, 1)
+    reads = min(max(_BYTES_PER_LOOP_TURN // expert_bytes, 1), _MOST_READS)
+    return slots <= max(reads * per_read, _MOST_DECODING_TOKENS * expert_ids.shape[-1])
 
 
 def _fake(x: Tensor, *rest: Any) -> Tensor:

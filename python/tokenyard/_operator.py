@@ -31,7 +31,7 @@ def define(name: str, schema: str, function: Callable[..., Any]) -> str:
 
 def bare_operator(name: str) -> Callable[..., Any]:
     """A compiled operator without its autograd rule, and with its errors not yet `translated`."""
-    overload = getattr(torch.ops.tokenyard, name).bare
+    overload: Callable[..., Any] = getattr(torch.ops.tokenyard, name).bare
     return getattr(overload, "_op", overload)  # one Python call fewer
 
 

@@ -14,7 +14,7 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 @pytest.mark.parametrize(("hidden", "width"), [(1096, 584), (65, 11)])
 def test_both_sides_of_the_switch_over(device, dtype, transposed, hidden, width):
     paths = set()
-    for tokens in 1, 8, 9, 21, 22, 32, 33:
+    for tokens in 1, 10, 11, 21, 22, 85, 86:
         ids, tensors = problem(tokens, dtype, hidden, width)
         if transposed:
             tensors[2:4] = [t.mT.contiguous().mT for t in tensors[2:4]]
@@ -31,6 +31,24 @@ def test_a_token_does_not_depend_on_its_batch(device, dtype):
     x[1] = torch.nan
     whole = ty.expert_mlp(x, ids, w, w_up, w_down)
     assert torch.equal(whole[39:], ty.expert_mlp(x[39:], ids[39:], w[39:], w_up, w_down))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("gpu")
+def test_the_most_slots_that_are_streamed():
+    _, tensors = problem(1365, torch.float16, experts=128)
+    ids = random_ids(1365, 128, 3)
+    assert _decode.has_few_tokens(tensors[0], ids, tensors[2])
+    expected = layer(reference, ids)(*(t.double() for t in tensors))
+    assert_close(layer(ty, ids)(*tensors), expected, TOLERANCE[torch.float16])
+
+
+@pytest.mark.parametrize("place", range(7))
+def test_a_tensor_without_data_is_refused(device, place):
+    ids, tensors = problem(2)
+    tensors[place] = tensors[place].to("meta")
+    with pytest.raises(ValueError, match="is on meta"):
+        layer(ty, ids)(*tensors)
 
 
 def test_weights_with_gaps_between_their_elements(device):
