@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kTileThreads) one_tile_kernel(PlanJob job) {
   __shared__ TileRanker::Storage storage;
   __shared__ int32_t segments[kMaxBins];
   const TileRanker ranker(storage, job.experts.limit + 1);
-  const Tile tile(job.experts.size());
+  const Tile tile(job.experts.size(), kTileSize);
   await_inputs();
   int32_t experts[kTileRounds];
   int32_t ranks[kTileRounds];
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kTileThreads) one_tile_kernel(PlanJob job) {
 __global__ void __launch_bounds__(kTileThreads)
     seat_counted_kernel(PlanJob job, DigitCount::Result counted) {
   __shared__ int32_t segments[kMaxBins];
-  const Tile tile(job.experts.size());
+  const Tile tile(job.experts.size(), counted.tile_size);
   await_inputs();
   const CountedTile own(tile, counted, segments);
   seat_tile(job, tile, segments, own.bins, own.ranks);

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kRowThreads,
                            .fitted_to(row_of<T>(job.out, token));
   const bool active = token < job.out.rows && columns.any();
   if (active && tiling.lane() == 0) lists.prefetch(job, static_cast<int32_t>(token));
-  if (kAligned && active && blockIdx.x < kBlocksToFillGpu / 2 * Shape::kBlocksPerSm &&
+  if (kAligned && active && blockIdx.x < kMultiprocessors * Shape::kBlocksPerSm &&
       Shape::kBlocksPerSm > 1)
     lists.template prefetch_rows<Shape, T>(job, static_cast<int32_t>(token), columns);
   await_inputs();

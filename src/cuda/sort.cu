@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kTileThreads)
   const TileRanker ranker(storage, out.bins);
   await_inputs();
   if (static_cast<int32_t>(blockIdx.x) < out.tiles) {
-    const Tile tile(sequence.size());
+    const Tile tile(sequence.size(), out.tile_size);
     int32_t bins[kTileRounds];
     int32_t ranks[kTileRounds];
     tile.load_keys(sequence, bins);
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kTileThreads)
     move_kernel(IdSequence sequence, const Sorted::Entry* in, DigitCount::Result counted,
                 Sorted::Entry* out) {
   __shared__ int32_t offsets[kMaxBins];
-  const Tile tile(sequence.size());
+  const Tile tile(sequence.size(), counted.tile_size);
   await_inputs();
   int32_t keys[kTileRounds];
   int32_t own_slots[kTileRounds];
@@ -88,11 +88,19 @@ __global__ void __launch_bounds__(kIndexThreads) blank_kernel(Blank blank) {
 }
 
 DigitCount::Result lay_out_counts(Arena& arena, int32_t size, int32_t bins) {
-  const int64_t tiles = ceil_div(size, kTileSize);
+  const auto depth = [&](int tile) { return ceil_div(ceil_div(size, tile), kMultiprocessors); };
+  const bool is_short =
+      depth(kShortTileSize) <= kShortTileDepth && depth(kShortTileSize) == depth(kTileSize);
+  const int32_t tile_size = is_short ? kShortTileSize : kTileSize;
+  const int64_t tiles = ceil_div(size, tile_size);
   const int64_t stride = round_up(bins, 4);
-  int32_t* counts = arena.take(tiles * stride);
+  // Fewer ids must not need more scratch.
+  const int64_t short_tiles =
+      lesser<int64_t>(ceil_div(size, kShortTileSize), kShortTileDepth * kMultiprocessors);
+  int32_t* counts = arena.take(greater(tiles, short_tiles) * stride);
   return {arena.take(size),
           counts,
+          tile_size,
           static_cast<int32_t>(tiles),
           bins,
           static_cast<int32_t>(stride),

@@ -23,6 +23,7 @@ class DigitCount {
   struct Result {
     int32_t* ranks;   // [size] a position's bin << 16 | its rank within its tile and bin
     int32_t* counts;  // [tiles, bins], aligned for vectors
+    int32_t tile_size;
     int32_t tiles;
     int32_t bins;
     int32_t stride;

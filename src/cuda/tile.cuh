@@ -20,9 +20,9 @@ struct Tile {
   int64_t end;
   int rounds;
 
-  __device__ explicit Tile(int32_t size) : end(size) {
-    const int64_t begin = int64_t{blockIdx.x} * kTileSize;
-    rounds = static_cast<int>(lesser<int64_t>(size - begin, kTileSize) + kTileThreads - 1) /
+  __device__ Tile(int32_t size, int32_t tile_size) : end(size) {
+    const int64_t begin = int64_t{blockIdx.x} * tile_size;
+    rounds = static_cast<int>(lesser<int64_t>(size - begin, tile_size) + kTileThreads - 1) /
              kTileThreads;
     first = begin + threadIdx.x / kWarp * kWarp * rounds + threadIdx.x % kWarp;
   }

@@ -7,8 +7,8 @@ namespace tokenyard::detail::cuda {
 
 constexpr int kWarp = 32;
 
-/// About one block for each of two slots on every multiprocessor.
-constexpr int kBlocksToFillGpu = 264;
+constexpr int kMultiprocessors = 132;
+constexpr int kBlocksToFillGpu = 2 * kMultiprocessors;
 
 /// The most blocks of `threads` that a multiprocessor holds, for a kernel's launch bounds.
 constexpr int most_resident(int threads) {
@@ -98,6 +98,10 @@ constexpr int kTileThreads = 256;
 /// Ids per thread. Each costs a round of warp votes, and fewer would mean more tiles to sum.
 constexpr int kTileRounds = 4;
 constexpr int kTileSize = kTileThreads * kTileRounds;
+/// The busiest multiprocessor sets the time. So tiles are shorter where it then gets no more of
+/// them, and at most this many.
+constexpr int kShortTileSize = kTileSize - kTileThreads;
+constexpr int kShortTileDepth = 2;
 /// Keys of up to this many bits are counted in one pass; the counts then take about as much
 /// scratch as the ids.
 constexpr int kDigitBits = 10;

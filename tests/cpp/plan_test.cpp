@@ -75,8 +75,18 @@ TEST_P(PlanTest, SortsStablyAtEverySizeAndOption) {
 
 TEST_P(PlanTest, HandlesManyTilesAndTheMostExperts) {
   expect_right_plan(device(), Table::random_ids(DType::kInt64, 5000, 8, 0, 64, 1), 64, {});
+  expect_right_plan(device(), Table::random_ids(DType::kInt32, 12700, 8, 0, 4), 4,
+                    {});  // long ones
   expect_right_plan(device(), Table::random_ids(DType::kInt32, 1500, 8, 0, 1000), 1000, {});
   expect_right_plan(device(), Table::random_ids(DType::kInt64, 900, 2, -9, 70000), 65536, {});
+}
+
+TEST_P(PlanTest, ScratchForABatchServesASmallerOne) {
+  for (int64_t tokens = 1; tokens < 30000; ++tokens) {
+    ASSERT_LE(plan_scratch_bytes(device(), tokens, 8, 128),
+              plan_scratch_bytes(device(), tokens + 1, 8, 128))
+        << tokens;
+  }
 }
 
 TEST_P(PlanTest, PutsEverySlotOnOneExpert) {
