@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kTileThreads) one_tile_kernel(PlanJob job) {
 }
 
 /// Finishes a plan whose experts were counted as one digit. A block takes a tile.
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(kTileThreads, kTileBlocksPerSm)
     seat_counted_kernel(PlanJob job, DigitCount::Result counted) {
   __shared__ int32_t segments[kMaxBins];
   const Tile tile(job.experts.size(), counted.tile_size);

@@ -10,7 +10,7 @@ namespace tokenyard::detail::cuda {
 namespace {
 
 /// A block ranks one tile and writes its row of counts. Blocks beyond the tiles only fill `blank`.
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(kTileThreads, kTileBlocksPerSm)
     count_kernel(IdSequence sequence, int shift, int32_t mask, DigitCount::Result out,
                  Blank blank) {
   __shared__ TileRanker::Storage storage;
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kTileThreads)
 }
 
 /// Moves a tile's keys and slots to their places for this digit. `in` is null in the first pass.
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(kTileThreads, kTileBlocksPerSm)
     move_kernel(IdSequence sequence, const Sorted::Entry* in, DigitCount::Result counted,
                 Sorted::Entry* out) {
   __shared__ int32_t offsets[kMaxBins];

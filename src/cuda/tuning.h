@@ -95,6 +95,8 @@ constexpr int kScanPrefetchRows = 8;
 // plan and sort -----------------------------------------------------------------------------------
 
 constexpr int kTileThreads = 256;
+/// With room for fewer, blocks that launch early crowd unevenly. More would spill registers.
+constexpr int kTileBlocksPerSm = 5;
 /// Ids per thread. Each costs a round of warp votes, and fewer would mean more tiles to sum.
 constexpr int kTileRounds = 4;
 constexpr int kTileSize = kTileThreads * kTileRounds;
