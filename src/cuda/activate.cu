@@ -164,9 +164,8 @@ __global__ void __launch_bounds__(kRowThreads)
   await_inputs();
   if (offsets[expert] != offsets[expert + 1]) return;
   auto* row = row_of<uint8_t>(bytes, expert);
-  auto columns = Columns<uint8_t, kAligned>(blockIdx.x % parts, static_cast<int>(threadIdx.x),
-                                            kRowThreads, bytes.cols)
-                     .fitted_to(row);
+  auto columns = Columns<uint8_t, kAligned>::of(bytes, expert, blockIdx.x % parts,
+                                                static_cast<int>(threadIdx.x), kRowThreads);
   for (; columns.any(); columns = columns.later(static_cast<int>(parts)))
     columns.store(row, uint4{});
 }

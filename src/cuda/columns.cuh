@@ -76,6 +76,11 @@ class Columns {
   __device__ Columns(int64_t strip, int lane, int lanes, int64_t hidden)
       : first_((strip * lanes + lane) * kCount), hidden_(hidden), lanes_(lanes) {}
 
+  /// The columns with which to store a row of `out`.
+  __device__ static Columns of(const Matrix& out, int64_t row, int64_t strip, int lane, int lanes) {
+    return Columns(strip, lane, lanes, out.cols).fitted_to(row_of<T>(out, row));
+  }
+
   /// Moved left, so that stores to `row` are aligned. They may then start before column 0.
   [[nodiscard]] __device__ Columns fitted_to(const T* row) const {
     Columns columns = *this;

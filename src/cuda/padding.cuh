@@ -29,9 +29,8 @@ __device__ void zero_padding(const Matrix& out, const Rows& rows, uint32_t num_b
   uint32_t padded = ballot(mine < out.rows && rows.is_padding(static_cast<int32_t>(mine)));
   for (; padded != 0; padded &= padded - 1) {
     const int64_t row = first + (__ffs(static_cast<int>(padded)) - 1) * step;
-    for (auto columns =
-             Columns<T, kAligned>(0, lane, kWarp, out.cols).fitted_to(row_of<T>(out, row));
-         columns.any(); columns = columns.later(1)) {
+    for (auto columns = Columns<T, kAligned>::of(out, row, 0, lane, kWarp); columns.any();
+         columns = columns.later(1)) {
       columns.store(row_of<T>(out, row), uint4{});
     }
     also(row);

@@ -75,9 +75,9 @@ __global__ void __launch_bounds__(kRowThreads, kAligned ? ReduceSparse::kBlocksP
   find_choices(routes, token, set, [](int) {});
   const ChoiceTerms terms{SetWalker(set), routes.rows + int64_t{token} * routes.k,
                           token * job.weights.stride};
-  auto columns = Columns<T, kAligned>(blockIdx.x % chunks * ReduceSparse::kVectors,
-                                      static_cast<int>(threadIdx.x), kRowThreads, job.out.cols)
-                     .fitted_to(row_of<T>(job.out, token));
+  auto columns =
+      Columns<T, kAligned>::of(job.out, token, blockIdx.x % chunks * ReduceSparse::kVectors,
+                               static_cast<int>(threadIdx.x), kRowThreads);
 #pragma unroll 1
   for (; columns.any(); columns = columns.later(static_cast<int>(chunks) * ReduceSparse::kVectors))
     sum_rows<ReduceSparse>(job, columns, token, terms);

@@ -16,9 +16,9 @@ __global__ void __launch_bounds__(kRowThreads,
                                   lesser(Shape::kBlocksPerSm, most_resident(kRowThreads)))
     reduce_kernel(ReduceJob job, Lists lists, Tiling tiling) {
   const uint32_t token = tiling.item(blockIdx.x);
-  const auto columns = Columns<T, kAligned>(int64_t{tiling.chunk(blockIdx.x)} * Shape::kVectors,
-                                            tiling.lane(), tiling.lanes(), job.out.cols)
-                           .fitted_to(row_of<T>(job.out, token));
+  const auto columns =
+      Columns<T, kAligned>::of(job.out, token, int64_t{tiling.chunk(blockIdx.x)} * Shape::kVectors,
+                               tiling.lane(), tiling.lanes());
   const bool active = token < job.out.rows && columns.any();
   if (active && tiling.lane() == 0) lists.prefetch(job, static_cast<int32_t>(token));
   if (kAligned && active && blockIdx.x < kMultiprocessors * Shape::kBlocksPerSm &&
