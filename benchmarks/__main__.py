@@ -5,7 +5,6 @@ import ctypes
 import dataclasses
 import json
 import platform
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -115,7 +114,7 @@ def main() -> None:
     for result in measurements(args):
         results.append(result)
         if args.json:  # each time, as the peers' autotuning makes a run long enough to interrupt
-            args.json.write_text(re.sub(r' (?={"workload")', "\n", json.dumps(report)) + "\n")
+            args.json.write_text(json.dumps(report).replace(' {"workload"', '\n{"workload"') + "\n")
     print(", ".join(f"{key}: {value}" for key, value in setting.items()))
     print(runner.table(results))
     for name, reason in peers.missing.items():

@@ -149,8 +149,7 @@ TEST_P(MovementTest, CombineBackwardGivesBothGradients) {
 /// Columns [first, first + count) of a table.
 Matrix window(const Table& table, int64_t first, int64_t count) {
   const Matrix whole = table;
-  return {static_cast<std::byte*>(whole.data) + first * detail::size_of(whole.dtype), whole.dtype,
-          whole.rows, count, whole.stride};
+  return {detail::address_of(whole, 0, first), whole.dtype, whole.rows, count, whole.stride};
 }
 
 TEST_P(MovementTest, RowsAtEveryAlignmentIgnoreAndSpareTheirNeighbours) {
@@ -177,11 +176,7 @@ TEST_P(MovementTest, RowsAtEveryAlignmentIgnoreAndSpareTheirNeighbours) {
                      dots, window(rows_out, 1, hidden));
     EXPECT_TRUE(x_out.holds(framed(7, combined(rows, plan, &weights, nullptr)))) << hidden;
     EXPECT_TRUE(rows_out.holds(framed(7, dispatched(x, plan, &weights)))) << hidden;
-    const auto squares = [&](int64_t token, int64_t) {
-      double sum = 0;
-      for (int64_t col = 0; col < hidden; ++col) sum += x.at(token, col) * x.at(token, col);
-      return sum;
-    };
+    const auto squares = [&](int64_t token, int64_t) { return dot(x, token, x, token); };
     EXPECT_TRUE(dots.holds(squares, 1e-6 * static_cast<double>(hidden))) << hidden;
   }
 }
