@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tokenyard as ty
 from helpers import assert_close, random_ids
@@ -41,6 +42,16 @@ def test_the_most_slots_that_are_streamed():
     assert _decode.has_few_tokens(tensors[0], ids, tensors[2])
     expected = layer(reference, ids)(*(t.double() for t in tensors))
     assert_close(layer(ty, ids)(*tensors), expected, TOLERANCE[torch.float16])
+
+
+def test_a_gpu_streams_32_tokens_however_large_the_experts():
+    with FakeTensorMode(), torch.device("cuda"):
+        w_up = torch.empty(8, 28672, 4096)
+        streams = [
+            _decode.has_few_tokens(torch.empty(tokens, 4096), torch.empty(tokens, 3), w_up)
+            for tokens in (32, 33)
+        ]
+    assert streams == [True, False]
 
 
 @pytest.mark.parametrize("place", range(7))
