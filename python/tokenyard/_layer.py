@@ -40,14 +40,10 @@ def wants_grad(tensors: tuple[Any, ...]) -> bool:
     )
 
 
-def _unfused(
-    x: Tensor,
-    seats: Plan,
-    weights: Tensor,
-    experts: tuple[Any, ...],
-    activation: Callable[[Tensor], Tensor],
-    add: Tensor | None,
+def unfused_rows(
+    x: Tensor, seats: Plan, experts: tuple[Any, ...], activation: Callable[[Tensor], Tensor]
 ) -> Tensor:
+    """Each row's result, before it is weighted, with any function as the activation."""
     w_up, w_down, b_up, b_down = experts
     rows = activation(grouped_linear(dispatch(x, seats), w_up, seats, b_up))
     _checks.like(
@@ -59,7 +55,7 @@ def _unfused(
         w_down,
     )
     rows = rows.where(seats.sources[:, None] >= 0, 0).to(x.dtype)
-    return combine(grouped_linear(rows, w_down, seats, b_down), seats, weights, add=add)
+    return grouped_linear(rows, w_down, seats, b_down)
 
 
 def expert_mlp(
@@ -108,7 +104,8 @@ def expert_mlp(
     tokens, w_up, w_down, b_up, b_down = checked_operands(*tensors, activation)
     experts, early = (w_up, w_down, b_up, b_down), early_addend(x, tokens, add)
     if not isinstance(activation, Activation):
-        out = _unfused(tokens, plan_of(routing, w_up), weights, experts, activation, early)
+        seats = plan_of(routing, w_up)
+        out = combine(unfused_rows(tokens, seats, experts, activation), seats, weights, add=early)
     elif isinstance(routing, Tensor) and not wants_grad(tensors):
         out = infer(tokens, routing, weights, *experts, early, *_activation.arguments(activation))
     else:

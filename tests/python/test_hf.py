@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -25,9 +27,40 @@ def assert_agrees_with_eager(name, change=lambda module: None):
     return [hf._activation_of(module) for module in tiny_models.experts_modules(models[0])]
 
 
-@pytest.mark.parametrize("name", tiny_models.ARCHS)
+# Their gates cap both factors with a tanh, which no Activation does.
+UNFUSED = ("inkling2", "inkling2_loop")
+
+
+@pytest.mark.parametrize("name", tiny_models.installed())
 def test_every_architecture_is_fused_and_agrees_with_eager(name):
-    assert all(isinstance(a, tokenyard.Activation) for a in assert_agrees_with_eager(name))
+    assert name in tiny_models.ARCHS, "this architecture is new: add it to tiny_models.ARCHS"
+    fused = {isinstance(a, tokenyard.Activation) for a in assert_agrees_with_eager(name)}
+    assert fused == {name not in UNFUSED}
+
+
+@pytest.mark.parametrize("name", sorted({"step3p7", "bailing_hybrid"} & {*tiny_models.installed()}))
+def test_a_gate_that_clamps_after_its_activation_runs_unfused(name):
+    assert all(map(callable, assert_agrees_with_eager(name, lambda m: setattr(m, "limit", 0.5))))
+
+
+def test_an_unknown_option_runs_the_models_own_code_with_one_warning(monkeypatch):
+    from transformers.integrations import moe
+
+    def newer(experts_class=None, *, has_gate=True, is_doubled=False):
+        raise NotImplementedError
+
+    monkeypatch.setattr(moe, "use_experts_implementation", newer)
+    monkeypatch.setattr(hf, "_warned_of", set())
+    ours, eager = (tiny_models.build("mixtral", backend) for backend in ("tokenyard", "eager"))
+    with mock.patch.object(hf, "expert_mlp", wraps=hf.expert_mlp) as spy:
+        for module in tiny_models.experts_modules(ours):
+            module.is_doubled = True
+        with pytest.warns(UserWarning, match="is_doubled=True of MixtralExperts") as caught:
+            assert torch.equal(tiny_models.forward(ours), tiny_models.forward(eager))
+        assert len(caught) == 1 and not spy.called
+        module.is_doubled = False
+        tiny_models.forward(ours)
+        assert spy.call_count == 1
 
 
 def test_an_unknown_activation_runs_unfused():

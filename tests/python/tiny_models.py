@@ -6,6 +6,8 @@ back end that ignored either would pass.
 
 import dataclasses
 import importlib
+import importlib.util
+from pathlib import Path
 
 import torch
 
@@ -64,6 +66,7 @@ SMALL = dict(
 SPARSE = dict(mlp_layer_types=["dense", "sparse"])
 HYBRID = dict(layer_types=["linear_attention", "full_attention"])
 MLA = dict(head_dim=8)
+SLIDING = dict(swa_num_attention_heads=2, swa_num_key_value_heads=2, swa_head_dim=16, rel_extent=16)
 
 
 def mrope(*section):
@@ -74,8 +77,11 @@ def mrope(*section):
 
 ARCHS = {  # transformers.models.<name>: (class, config overrides)
     "afmoe": ("AfmoeForCausalLM", {}),
+    "aria": ("AriaTextForCausalLM", {}),
     "axk1": ("AXK1ForCausalLM", MLA),
     "axk2": ("AXK2ForCausalLM", MLA),
+    "bailing_hybrid": ("BailingHybridForCausalLM", dict(HYBRID, **MLA)),
+    "beam": ("BeamForCausalLM", SPARSE),
     "cohere2_moe": ("Cohere2MoeForCausalLM", {}),
     "deepseek_ocr2": ("DeepseekOcr2TextModel", SPARSE),
     "deepseek_v2": ("DeepseekV2ForCausalLM", dict(MLA, topk_method="group_limited_greedy")),
@@ -93,6 +99,8 @@ ARCHS = {  # transformers.models.<name>: (class, config overrides)
     ),
     "diffusion_gemma": ("DiffusionGemmaEncoderTextModel", {}),
     "dots1": ("Dots1ForCausalLM", {}),
+    "dots3_note": ("Dots3NoteTextModel", MLA),
+    "ergo": ("ErgoForCausalLM", {}),
     "ernie4_5_moe": ("Ernie4_5_MoeForCausalLM", {}),
     "ernie4_5_vl_moe": (
         "Ernie4_5_VLMoeTextModel",
@@ -100,6 +108,7 @@ ARCHS = {  # transformers.models.<name>: (class, config overrides)
     ),
     "exaone_moe": ("ExaoneMoeForCausalLM", {}),
     "flex_olmo": ("FlexOlmoForCausalLM", {}),
+    "flint": ("FlintForCausalLM", dict(mlp_only_layers=[0])),
     "gemma4": (
         "Gemma4ForCausalLM",
         dict(
@@ -122,21 +131,31 @@ ARCHS = {  # transformers.models.<name>: (class, config overrides)
     "hunyuan_v1_moe": ("HunYuanMoEV1ForCausalLM", {}),
     "hy_v3": ("HYV3ForCausalLM", {}),
     "hy_v4": ("HYV4ForCausalLM", MLA),
-    "inkling": (
-        "InklingForCausalLM",
-        dict(swa_num_attention_heads=2, swa_num_key_value_heads=2, swa_head_dim=16, rel_extent=16),
-    ),
+    "hy_v4_vl": ("HYV4VLTextModel", dict(MLA, **mrope(2, 1, 1))),
+    "inkling": ("InklingForCausalLM", SLIDING),
+    "inkling2": ("Inkling2ForCausalLM", SLIDING),
+    "inkling2_loop": ("Inkling2LoopForCausalLM", SLIDING),
     "jamba": ("JambaForCausalLM", dict(attn_layer_period=2, attn_layer_offset=1)),
     "kimi_linear": ("KimiLinearForCausalLM", dict(HYBRID, **MLA)),
+    "kolibri1": ("Kolibri1ForCausalLM", {}),
+    "kolibri1_1": ("Kolibri1_1ForCausalLM", dict(index_num_heads=1, mlp_only_layers=[0])),
     "laguna": ("LagunaForCausalLM", {}),
+    "lara_mini": ("LaraMiniForCausalLM", {}),
     "lfm2_moe": ("Lfm2MoeForCausalLM", dict(layer_types=["conv", "full_attention"])),
+    "longcat_flash": (
+        "LongcatFlashForCausalLM",
+        dict(MLA, num_layers=1, ffn_hidden_size=24, expert_ffn_hidden_size=24, zero_expert_num=2),
+    ),
     "mellum": ("MellumForCausalLM", {}),
     "mimo_v2_flash": ("MiMoV2FlashForCausalLM", dict(num_key_value_heads=1, head_dim=24)),
+    "minicpm5_moe": ("MiniCPM5MoeForCausalLM", {}),
     "minimax": ("MiniMaxForCausalLM", {}),
     "minimax_m2": ("MiniMaxM2ForCausalLM", {}),
     "minimax_m3_vl": ("MiniMaxM3VLForCausalLM", dict(rotary_dim=8)),
     "mistral4": ("Mistral4ForCausalLM", {}),
+    "mistral_large4": ("MistralLarge4TextModel", {}),
     "mixtral": ("MixtralForCausalLM", {}),
+    "muse_spark": ("MuseSparkTextModel", dict(moe_hidden_size=16)),
     "nemotron_h": (
         "NemotronHForCausalLM",
         dict(mamba_num_heads=4, mamba_head_dim=16, ssm_state_size=8, n_groups=1, chunk_size=8),
@@ -154,9 +173,21 @@ ARCHS = {  # transformers.models.<name>: (class, config overrides)
         "Qwen4ExpForCausalLM",
         dict(hc_lowrank=8, ple_embed_dim=32, ngram_vocab_size_base=64),
     ),
+    "qwen4_moe": ("Qwen4MoeForCausalLM", HYBRID),
     "solar_open": ("SolarOpenForCausalLM", {}),
+    "step3p7": ("Step3p7TextModel", dict(SPARSE, sliding_window=8)),
+    "unlimited_ocr": ("UnlimitedOcrTextModel", SPARSE),
     "zaya": ("ZayaForCausalLM", dict(num_experts_per_tok=1, router_hidden_size=16)),
 }
+
+
+def installed():
+    """The architectures of this transformers whose experts have the hook."""
+    models = Path(importlib.util.find_spec("transformers").origin).parent / "models"
+    sources = models.glob("*/modeling_*.py")
+    return sorted(
+        {p.parent.name for p in sources if b"@use_experts_implementation" in p.read_bytes()}
+    )
 
 
 def experts_modules(model):
