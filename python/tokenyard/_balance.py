@@ -40,6 +40,14 @@ def balance_loss(scores: Tensor, demand: Tensor, *, mask: Tensor | None = None) 
     return flat.shape[1] * ((flat * shares).sum(1) * token_weights).sum()
 
 
+def _logsumexp(logits: Tensor) -> Tensor:
+    """Of each row. Torch's own does not compile where the number of rows depends on data."""
+    if not torch.compiler.is_compiling():
+        return logits.logsumexp(1)
+    largest = logits.detach().amax(1).nan_to_num(0, 0, 0)
+    return (logits - largest[:, None]).exp().sum(1).log() + largest
+
+
 def z_loss(logits: Tensor, *, mask: Tensor | None = None) -> Tensor:
     """`mean_over_tokens(logsumexp(logits) ** 2)`, which keeps the logits small.
 
@@ -51,7 +59,7 @@ def z_loss(logits: Tensor, *, mask: Tensor | None = None) -> Tensor:
     tensor(9.)
     """
     flat, token_weights = _real_tokens("z_loss", "logits", logits, mask)
-    return (flat.logsumexp(1).square() * token_weights).sum()
+    return (_logsumexp(flat).square() * token_weights).sum()
 
 
 @torch.no_grad()

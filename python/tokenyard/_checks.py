@@ -28,9 +28,12 @@ def integer(op: str, name: str, value: Any, low: int = 0, high: int = MAX_INDEX)
     """Returns `value` as an int in [low, high]. A traced size is left for C++ to check."""
     if isinstance(value, torch.SymInt):
         return value  # type: ignore[return-value]
-    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
+    if isinstance(value, bool):
         raise wrong_type(op, name, value, "an int")
-    number: int = value if isinstance(value, int) else operator.index(value)
+    try:
+        number: int = value if isinstance(value, int) else operator.index(value)
+    except TypeError:
+        raise wrong_type(op, name, value, "an int") from None
     if not torch.compiler.is_compiling() and not low <= number <= high:
         raise ValueError(f"{op}: {name} is {number}, but must be {low} to {high}")
     return number
@@ -38,9 +41,11 @@ def integer(op: str, name: str, value: Any, low: int = 0, high: int = MAX_INDEX)
 
 def one_of(op: str, name: str, value: object, choices: tuple[Any, ...]) -> int:
     """Returns the position of `value` among `choices`."""
-    if isinstance(value, torch.Tensor) or value not in choices:
+    is_array = isinstance(value, torch.Tensor) or getattr(value, "ndim", 0) > 0
+    if is_array or value not in choices:
+        given = f"of type {type(value).__name__}" if is_array else repr(value)
         names = ", ".join(repr(choice) for choice in choices)
-        raise ValueError(f"{op}: {name} is {value!r}, but must be one of {names}")
+        raise ValueError(f"{op}: {name} is {given}, but must be one of {names}")
     return choices.index(value)
 
 

@@ -41,8 +41,6 @@ def has_few_tokens(x: Tensor, expert_ids: Tensor, w_up: Tensor) -> bool:
 
 
 def _fake(x: Tensor, *rest: Any) -> Tensor:
-    if any(isinstance(t, Tensor) and t.device != x.device for t in rest):
-        raise ValueError("expert_mlp: its tensors are on different devices")
     return x.new_empty(x.shape)
 
 

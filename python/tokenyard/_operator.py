@@ -59,6 +59,7 @@ def bind(
     """
     overloads = getattr(torch.ops.tokenyard, name)
     traced = overloads.default
+    fake = _on_one_device(traced._schema, fake)
     torch.library.register_fake(traced, fake)
     if name in _written_in_python:
         bare = _direct(traced, _written_in_python[name])
@@ -68,9 +69,10 @@ def bind(
 
     def run(*args: Any) -> Any:
         try:
-            return bare(*args)
+            output = bare(*args)
         except ERRORS as error:
             raise translated(error) from None
+        return tuple(output) if isinstance(output, list) else output  # autograd tracks no list
 
     if save is None or backward is None:
         return lambda *args: traced(*args) if is_compiling() else run(*args)
@@ -78,7 +80,7 @@ def bind(
     def run_and_save(ctx: Any, *args: Any) -> Any:
         output = run(*args)
         save(ctx, args, output)
-        return tuple(output) if isinstance(output, list) else output
+        return output
 
     torch.library.register_autograd(traced, backward, setup_context=save)
     quick = _function(name, forward=run_and_save, backward=backward)
@@ -101,6 +103,21 @@ def bind(
             raise translated(error) from None
 
     return call
+
+
+def _on_one_device(schema: Any, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """One meta argument sends a call to its fake rule, past the compiled operator's checks."""
+    op, names = schema.name.partition("::")[2], [argument.name for argument in schema.arguments]
+
+    def checked(*args: Any) -> Any:
+        named = zip(names, args, strict=True)
+        (first, device), *others = ((n, t.device) for n, t in named if isinstance(t, torch.Tensor))
+        for name, other in others:
+            if other != device:
+                raise ValueError(f"{op}: {name} is on {other}, but {first} is on {device}")
+        return fake(*args)
+
+    return checked
 
 
 def _direct(traced: Any, function: Callable[..., Any]) -> Callable[..., Any]:

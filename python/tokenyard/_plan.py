@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 from tokenyard import _checks
 from tokenyard._operator import bind
@@ -29,6 +30,10 @@ class Plan(NamedTuple):
     """`[E + 1]`: expert e owns rows `offsets[e]:offsets[e + 1]`, padding included."""
     demand: Tensor
     """`[E]`: the slots that asked for each expert, before capacity."""
+
+
+# torch.export.save needs a name for each record among a program's inputs and outputs.
+_pytree._register_namedtuple(Plan, serialized_type_name="tokenyard.Plan")
 
 
 def check_plan(op: str, value: object) -> None:
@@ -74,10 +79,12 @@ _plan = bind("plan", _fake_from_ids)
 _plan_from_mask = bind("plan_from_mask", _fake_from_mask)
 
 
-def _seating(op: str, priority: Priority) -> tuple[bool, Tensor | None]:
+def seating(op: str, priority: Priority) -> tuple[bool, Tensor | None]:
     """Whether slots are seated by choice, and any priorities."""
     if isinstance(priority, Tensor):
         return False, priority.detach()
+    if getattr(priority, "ndim", 0) > 0:
+        raise _checks.wrong_type(op, "priority", priority, "'token', 'choice' or a tensor")
     return _checks.one_of(op, "priority", priority, ("token", "choice")) == 1, None
 
 
@@ -118,7 +125,7 @@ def plan(
             expert_ids,
             _checks.integer("plan", "num_experts", num_experts, 1, MAX_EXPERTS),
             _or_absent("plan", "capacity", capacity),
-            *_seating("plan", priority),
+            *seating("plan", priority),
             _checks.integer("plan", "align", align, 1),
             bool(check),
         )
@@ -147,12 +154,13 @@ def plan_from_mask(
     """
     op = "plan_from_mask"
     _checks.tensor(op, "mask", mask)
+    _checks.integer(op, "the number of slots (tokens times k)", mask.numel())  # before any copy
     return Plan(
         *_plan_from_mask(
             mask.detach() if mask.dtype in _MASK_DTYPES else mask.bool(),
             _or_absent(op, "num_rows", num_rows),
             _or_absent(op, "capacity", capacity),
-            _seating(op, priority)[1],
+            seating(op, priority)[1],
             _checks.integer(op, "align", align, 1),
         )
     )

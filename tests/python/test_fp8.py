@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn import functional
@@ -78,22 +81,17 @@ def test_the_gpu_and_the_cpu_give_the_same_codes_for_every_bfloat16():
 
 
 @pytest.mark.gpu
-def test_feeds_pytorchs_block_scaled_matmul(gpu):
+@pytest.mark.parametrize("hidden", [128, 1024, 1152, 2816])
+def test_the_documented_block_scaled_matmul(gpu, hidden):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("PyTorch has this matmul on Hopper alone")
-    x, plan = torch.randn(200, 1024).bfloat16(), ty.plan(random_ids(200, 4, 2), 4, align=16)
+    x, plan = torch.randn(200, hidden).bfloat16(), ty.plan(random_ids(200, 4, 2), 4, align=16)
     rows, scales = ty.dispatch_fp8(x, plan)
-    weight, weight_scales = torch.randn(256, 1024).to(torch.float8_e4m3fn), torch.rand(2, 8) + 0.5
+    weight = torch.randn(256, hidden).to(torch.float8_e4m3fn)
+    weight_scales = torch.rand(2, hidden // 128) + 0.5
     exact = weight.float() * weight_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
-    expected = ty.dispatch(x, plan).float() @ exact.T
-
-    def multiply(rows, scales):
-        kinds = functional.ScalingType
-        return functional.scaled_mm(
-            rows, weight.T, scales, kinds.BlockWise1x128, weight_scales.T, kinds.BlockWise128x128
-        )
-
-    assert (multiply(rows, scales) - expected).norm() < 0.04 * expected.norm()
-    one = slice(*plan.offsets[1:3].tolist())
-    out = multiply(rows[one], scales[one].T.contiguous().T)
-    assert (out - expected[one]).norm() < 0.04 * expected[one].norm()
+    page = (Path(__file__).parents[2] / "docs" / "movement.md").read_text()
+    names = dict(locals(), torch=torch, F=functional, expert=1)
+    exec(re.search(r"^own = slice.*?(?=^```)", page, re.DOTALL | re.MULTILINE)[0], names)
+    expected = ty.dispatch(x, plan)[names["own"]].float() @ exact.T
+    assert (names["out"] - expected).norm() < 0.04 * expected.norm()

@@ -145,6 +145,20 @@ def test_forward_mode_raises(tokens):
         torch.func.jvp(lambda x: layer(ty, ids)(x, *rest), (x,), (x,))
 
 
+@pytest.mark.parametrize("name", ["expert_mlp", "grouped_linear"])
+def test_a_second_derivative_through_torch_func_raises(name):
+    ids, (x, weights, w_up, w_down, *_) = problem()
+    p = ty.plan(ids, 8)
+
+    def loss(x, w_up):
+        if name == "expert_mlp":
+            return ty.expert_mlp(x, ids, weights, w_up, w_down).square().sum()
+        return ty.grouped_linear(ty.dispatch(x, p), w_up, p).square().sum()
+
+    with pytest.raises(NotImplementedError, match="no derivative"):
+        torch.func.grad(lambda w_up: torch.func.grad(loss)(x, w_up).square().sum())(w_up)
+
+
 def test_autocast_keeps_the_dtypes_and_the_residual(device):
     ids, tensors = problem()
 

@@ -87,6 +87,14 @@ def test_sort_chunks_matches(real, device, fused):
     assert megatron.sort_chunks_by_idxs(rows, sizes, order, fused=fused)[1] is None
 
 
+@pytest.mark.parametrize("missing", ["probs", "tokens_per_expert"])
+def test_align_size_pads_only_with_probs_and_counts(missing):
+    (mask, probs), x = routing(), torch.randn(T, H)
+    options = dict(probs=probs, tokens_per_expert=mask.sum(0)) | {missing: None}
+    rows, *_ = megatron.permute(x, mask, num_out_tokens=T * K, fused=True, align_size=16, **options)
+    assert len(rows) == T * K
+
+
 def test_align_size_pads_when_fused(device):
     (mask, probs), x = routing(), torch.randn(T, H)
     options = dict(tokens_per_expert=mask.sum(0).cpu(), align_size=16)
@@ -178,8 +186,8 @@ def test_what_cannot_be_honoured_raises():
             x, mask, return_batch_invariant_inverse_map=True
         ),
         "ep_invariant_combine is not": lambda: megatron.unpermute(*back, ep_invariant_combine=True),
-        "align_size needs tokens_per_expert": lambda: megatron.permute(
-            x, mask, fused=True, align_size=4
+        "align_size cannot be combined": lambda: megatron.permute(
+            x, mask, mask.float(), 8, True, True, mask.sum(0), align_size=4
         ),
         "pad_offsets needs fused": lambda: megatron.unpermute(*back, pad_offsets=ints([0] * E)),
         "probs needs routing_map": lambda: megatron.unpermute(*back, probs),

@@ -1,3 +1,4 @@
+import numpy
 import numpy as np
 import pytest
 import torch
@@ -97,3 +98,21 @@ def test_check_names_the_first_bad_id_and_allows_the_markers(device):
 def test_misuse_is_named(options, error, words):
     with pytest.raises(error, match=f"^plan: {words}"):
         ty.plan(**{"expert_ids": torch.zeros(2, 2).int(), "num_experts": 4, **options})
+
+
+def test_options_from_other_libraries_are_named():
+    ids = torch.zeros(4, 2, dtype=torch.int32)
+    for capacity in 2.5, torch.tensor(2.5), numpy.array(2.5):
+        with pytest.raises(TypeError, match="plan: capacity is of type"):
+            ty.plan(ids, 4, capacity=capacity)
+    with pytest.raises(TypeError, match="plan: priority is of type ndarray"):
+        ty.plan(ids, 4, capacity=1, priority=numpy.ones((4, 2)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int16])
+def test_too_many_slots_are_refused_before_they_are_copied(dtype):
+    """A copy would raise OutOfMemoryError."""
+    with pytest.raises(ValueError, match="the number of slots"):
+        ty.plan_from_mask(torch.ones((), dtype=dtype).expand(2**30, 2**16), 1)
+    with pytest.raises(ValueError, match="the number of slots"):
+        ty.plan(torch.ones((), dtype=torch.int32).expand(2**30, 2**16), 4)

@@ -73,8 +73,9 @@ def permute(
         drop_and_pad: gives each expert `num_out_tokens // E` rows: its first tokens, and then
             the first of the others.
         tokens_per_expert: `[E]`, the column sums of `routing_map`, which `align_size` needs.
-        align_size: if positive, and with `fused` as in Megatron, pads each expert with zeros to a
-            multiple of this, and waits for the device.
+        align_size: if positive, pads each expert with zeros to a multiple of this, and waits for
+            the device. As in Megatron, it does so only with `fused`, `probs` and
+            `tokens_per_expert`.
         return_batch_invariant_inverse_map: must be false.
 
     Returns:
@@ -92,9 +93,10 @@ def permute(
     _permutation.check_routing(op, "tokens", tokens, routing_map, probs)
     num_experts = _checks.integer(op, "the number of experts", routing_map.shape[1], 1)
     drops = drop_and_pad and num_out_tokens is not None
-    if _checks.integer(op, "align_size", align_size, -1) > 0 and fused:
-        if drops or tokens_per_expert is None:
-            raise ValueError(f"{op}: align_size needs tokens_per_expert, and no drop_and_pad")
+    aligns = _checks.integer(op, "align_size", align_size, -1) > 0 and fused
+    if aligns and probs is not None and tokens_per_expert is not None:
+        if drops:
+            raise ValueError(f"{op}: align_size cannot be combined with drop_and_pad")
         return _permutation.permute_and_pad(
             op, tokens, probs, routing_map, tokens_per_expert, align_size
         )
