@@ -13,11 +13,20 @@ from torch import Tensor
 from tokenyard import _checks, _layer
 from tokenyard._activation import SWIGLU, AnyActivation
 from tokenyard._decode import has_few_tokens
-from tokenyard._exchange import Trip, exchange, group_size, is_gloo, swap_numbers
+from tokenyard._exchange import (
+    Terms,
+    Trip,
+    compares_arguments,
+    exchange,
+    group_size,
+    no_numbers,
+    report_failure,
+    swap_numbers,
+)
 from tokenyard._layer_checks import checked_operands
 from tokenyard._linear import FLOATS
 from tokenyard._movement import combine, dispatch, dispatch_slots
-from tokenyard._plan import MAX_EXPERTS, Plan, Priority, plan, plan_from_mask
+from tokenyard._plan import MAX_EXPERTS, Plan, Priority, plan, plan_from_mask, seating
 
 _OP = "distributed.expert_mlp"
 
@@ -37,18 +46,18 @@ def _cut(seats: Plan, num_rows: int) -> Plan:
     return seats._replace(sources=seats.sources[:num_rows])
 
 
-def _by_rank(
-    group: Any, ids: Tensor, routing: Tensor, local: int, wanted: list[bool], common: dict[str, int]
-) -> _Shipment:
-    """A row for each distinct pair of token and rank."""
-    ranks, k = group.size(), ids.shape[-1]
+def _plan_by_rank(ids: Tensor, ranks: int, local: int, wanted: list[bool]) -> tuple[Plan, Tensor]:
+    """A row for each distinct pair of token and rank, and the numbers to tell each rank."""
     owners = (ids.long() // local + 1).clamp(0, ranks + 1)  # the outer two are for skipped ids
     slots = ids.new_zeros((*ids.shape[:-1], ranks + 2), dtype=torch.int32)
     slots = slots.scatter_add_(-1, owners, slots.new_ones(()).expand(ids.shape))[..., 1:-1]
-    seats = plan_from_mask(slots, ids.shape[:-1].numel() * min(k, ranks))
+    seats = plan_from_mask(slots, ids.shape[:-1].numel() * min(ids.shape[-1], ranks))
     columns = [seats.counts.long(), slots.reshape(-1, ranks).sum(0)]
-    numbers = torch.stack(columns + [torch.full_like(columns[0], wants) for wants in wanted], 1)
-    sent, (received, slots_received, *flags) = swap_numbers(_OP, group, numbers, common)
+    return seats, torch.stack(columns + [torch.full_like(columns[0], w) for w in wanted], 1)
+
+
+def _by_rank(group: Any, seats: Plan, routing: Tensor, numbers: Tensor, terms: Terms) -> _Shipment:
+    sent, (received, slots_received, *flags) = swap_numbers(_OP, group, numbers, terms)
     seats = _cut(seats, sum(sent[0]))
     trip, by_any = Trip(group, sent[0], received), [any(by_rank) for by_rank in flags]
     return _Shipment(
@@ -57,15 +66,13 @@ def _by_rank(
 
 
 def _by_expert(
-    group: Any, seats: Plan, routing: Tensor, wanted: list[bool], common: dict[str, int]
+    group: Any, seats: Plan, routing: Tensor, wants_grad: bool, terms: Terms
 ) -> _Shipment:
-    """A row for each seat. Only over gloo can the ranks compare arguments without a wait."""
-    is_eager = not torch.compiler.is_compiling()
-    if is_eager and is_gloo(group, routing.device):
-        nothing = torch.empty(group.size(), 0, dtype=torch.int64, device="cpu")
-        swap_numbers(_OP, group, nothing, common)
+    """A row for each seat."""
+    if compares_arguments(group, routing.device, terms.capacity):
+        swap_numbers(_OP, group, no_numbers(group, routing.device), terms)
     # Another rank may want more than this one. A compiled graph can serve only its own inputs.
-    wanted = [is_eager and any(wanted)] * 3
+    wanted = [not torch.compiler.is_compiling() and wants_grad] * 3
     rows = dispatch_slots(routing.view(-1, 2), seats.rows, seats.sources)
     return _Shipment(seats, rows, Trip(group), wanted)
 
@@ -116,41 +123,44 @@ def expert_mlp(
         options = dict(group=group, b_up=b_up, b_down=b_down, add=add, priority=priority)
         return eager(x, expert_ids, weights, w_up, w_down, activation, **options)
     ranks = group_size(_OP, group)
-    _checks.tensor(_OP, "expert_ids", expert_ids)
-    tokens, w_up, w_down, b_up, b_down = checked_operands(
-        x, expert_ids, weights, w_up, w_down, b_up, b_down, add, activation
-    )
-    if expert_ids.dtype not in (torch.int32, torch.int64):
-        raise ValueError(
-            f"{_OP}: expert_ids has dtype {expert_ids.dtype}, but must be int32 or int64"
+    try:
+        _checks.tensor(_OP, "expert_ids", expert_ids)
+        tokens, w_up, w_down, b_up, b_down = checked_operands(
+            x, expert_ids, weights, w_up, w_down, b_up, b_down, add, activation
         )
-    local = w_up.shape[0]
-    experts = _checks.integer(_OP, "the number of experts", local * ranks, 1, MAX_EXPERTS)
-    wide = torch.promote_types(tokens.dtype, torch.float32)
-    routing = torch.stack([weights.to(wide), expert_ids.clamp(-1, experts).to(wide) + 1], -1)
-    wanted = [
-        _layer.wants_grad(some)
-        for some in [(x,), (weights,), (x, weights, w_up, w_down, b_up, b_down)]
-    ]
-    common = {
-        "the number of local experts": local,
-        "the hidden width": x.shape[-1],
-        "the dtype (0 to 3: bfloat16, float32, float16, float64)": FLOATS.index(tokens.dtype),
-        "k": expert_ids.shape[-1],
-        "capacity (-1: None)": -1 if capacity is None else capacity,
-    }
-    if capacity is None:
-        if isinstance(priority, Tensor):
+        if expert_ids.dtype not in (torch.int32, torch.int64):
+            raise ValueError(
+                f"{_OP}: expert_ids has dtype {expert_ids.dtype}, but must be int32 or int64"
+            )
+        local = w_up.shape[0]
+        experts = _checks.integer(_OP, "the number of experts", local * ranks, 1, MAX_EXPERTS)
+        wide = torch.promote_types(tokens.dtype, torch.float32)
+        routing = torch.stack([weights.to(wide), expert_ids.clamp(-1, experts).to(wide) + 1], -1)
+        wanted = [
+            _layer.wants_grad(some)
+            for some in [(x,), (weights,), (x, weights, w_up, w_down, b_up, b_down)]
+        ]
+        limit = -1 if capacity is None else _checks.integer(_OP, "capacity", capacity)
+        terms = Terms(local, x.shape[-1], FLOATS.index(tokens.dtype), expert_ids.shape[-1], limit)
+        if seating(_OP, priority)[1] is not None:
             _checks.like(_OP, "priority", priority, expert_ids.shape, "expert_ids", expert_ids)
+        if capacity is None:
+            seats, numbers = _plan_by_rank(expert_ids, ranks, local, wanted)
         else:
-            _checks.one_of(_OP, "priority", priority, ("token", "choice"))
-        ship = _by_rank(group, expert_ids, routing, local, wanted, common)
+            seats = plan(expert_ids, experts, capacity=capacity, priority=priority)
+    except Exception:
+        report_failure(group, capacity, w_up, x)
+        raise
+    if capacity is None:
+        ship = _by_rank(group, seats, routing, numbers, terms)
     else:
-        seats = plan(expert_ids, experts, capacity=capacity, priority=priority)
-        ship = _by_expert(group, seats, routing, wanted, common)
+        ship = _by_expert(group, seats, routing, any(wanted) or _layer.wants_grad((add,)), terms)
 
-    rows, routing = exchange(
-        ship.trip, [dispatch(tokens, ship.seats), ship.routing], ship.wanted[:2]
+    rows, routing, w_up, w_down, b_up, b_down, add = exchange(
+        ship.trip,
+        [dispatch(tokens, ship.seats), ship.routing],
+        ship.wanted[:2],
+        [w_up, w_down, b_up, b_down, add],
     )
     k = routing.shape[1] // 2
     ids = routing[:, k:].detach().int() - (group.rank() * local + 1)
@@ -158,7 +168,7 @@ def expert_mlp(
     sums = _layer.expert_mlp(
         rows, here, routing[:, :k], w_up, w_down, activation, b_up=b_up, b_down=b_down
     )
-    (sums,) = exchange(ship.trip.back(), [sums], ship.wanted[2:])
+    sums, add = exchange(ship.trip.back(), [sums], ship.wanted[2:], [add])
     return _layer.shaped_like(
         x, combine(sums, ship.seats, add=_layer.early_addend(x, tokens, add)), add
     )

@@ -1,5 +1,6 @@
 """nn.MoE."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,15 +8,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Parameter, functional
+from torch.utils import _pytree
 
 from tokenyard import _checks, _expert_parallel
 from tokenyard._activation import SWIGLU, AnyActivation, check_activation, up_parts
 from tokenyard._balance import balance_loss, z_loss
-from tokenyard._exchange import group_size
+from tokenyard._exchange import group_size, report_failure
 from tokenyard._layer import expert_mlp
-from tokenyard._plan import plan
+from tokenyard._plan import Plan, plan
 from tokenyard._route import Score, route
-from tokenyard._shards import EXPERT_WEIGHTS, as_shard, own_block, refuse_averaging
+from tokenyard._shards import (
+    EXPERT_WEIGHTS,
+    HoldsExperts,
+    as_shard,
+    is_dtensor,
+    local_part,
+    own_block,
+    refuse_sharding,
+    watch_for_averaging,
+)
 
 _OP = "MoE"
 
@@ -31,7 +42,18 @@ class RoutingStats(NamedTuple):
     """int32 `[E]`: the slots that asked for each expert, before capacity."""
 
 
-class MoE(torch.nn.Module):
+_pytree._register_namedtuple(RoutingStats, serialized_type_name="tokenyard.nn.RoutingStats")
+
+
+class _Routed(NamedTuple):
+    logits: Tensor
+    weights: Tensor
+    ids: Tensor
+    capacity: int | None
+    plan: Plan
+
+
+class MoE(torch.nn.Module, HoldsExperts):
     """A router, its experts and an optional shared expert. `forward` changes no state.
 
     Args:
@@ -133,28 +155,42 @@ class MoE(torch.nn.Module):
     def reset_parameters(self) -> None:
         """Draws the weights as `torch.nn.Linear` does, and zeroes the bias.
 
-        Ranks with one seed get different experts, and the same ones whatever the group's size.
+        Ranks with one seed get different experts, and the same weights however they are split
+        or sharded.
         """
-        self.router.reset_parameters()
         if self.balance_bias is not None:
             self.balance_bias.zero_()
         if self.w_up.is_meta:
             return
 
-        def draw(weight: Tensor, generator: torch.Generator | None = None) -> None:
-            bound = weight.shape[-1] ** -0.5
-            weight.uniform_(-bound, bound, generator=generator)
+        def draw(weight: Tensor, shape: torch.Size, part: Any, source: Any = None) -> None:
+            """Fills `weight` with its part of a whole matrix."""
+            whole = weight if weight.shape == shape else weight.new_empty(shape)
+            whole.uniform_(-(shape[-1] ** -0.5), shape[-1] ** -0.5, generator=source)
+            if whole is not weight:
+                weight.copy_(whole[tuple(part)])
 
-        for shared in self.shared_up, self.shared_down:
-            if shared is not None:
-                draw(shared)
+        dense: list[Tensor | None] = [self.shared_up, self.shared_down]
+        if is_dtensor(self.router.weight):
+            dense.insert(0, self.router.weight)
+        else:
+            self.router.reset_parameters()
+        for matrix in dense:
+            if matrix is not None:
+                local, part = local_part(matrix)
+                draw(local, matrix.shape, part)
         first = 0 if self.group is None else self.group.rank() * len(self.w_up)
         seed = int(torch.randint(2**62, (), device="cpu"))
         generator = torch.Generator(self.w_up.device)
+        stacks = [(w.shape[1:], *local_part(w)) for w in (self.w_up, self.w_down)]
         for index in range(len(self.w_up)):
+            if not any(held.start <= index < held.stop for _, _, (held, *_) in stacks):
+                continue
             generator.manual_seed(seed + first + index)
-            draw(self.w_up[index], generator)
-            draw(self.w_down[index], generator)
+            for shape, local, (held, *rest) in stacks:
+                is_held = held.start <= index < held.stop
+                matrix = local[index - held.start] if is_held else local.new_empty(shape)
+                draw(matrix, shape, rest, generator)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, RoutingStats]:
         """Tokens `[..., H]` give a result of the same shape and dtype, and statistics.
@@ -162,6 +198,24 @@ class MoE(torch.nn.Module):
         `mask` `[...]` is true for real tokens. The others visit the shared expert alone, take no
         capacity and count in no statistic.
         """
+        try:
+            logits, weights, ids, capacity, seats = self._route(x, mask)
+            add = self._shared(x)
+        except Exception:
+            if self.group is not None:
+                report_failure(self.group, self.capacity_factor, self.w_up)
+            raise
+        rest = weights, self.w_up, self.w_down, self.activation
+        if self.group is not None:
+            y = _expert_parallel.expert_mlp(
+                x, ids, *rest, group=self.group, add=add, capacity=capacity
+            )
+        else:  # ids allow the decoding path
+            y = expert_mlp(x, ids if capacity is None else seats, *rest, add=add)
+        balance = balance_loss(self._shares(logits), seats.demand, mask=mask)
+        return y, RoutingStats(balance, z_loss(logits, mask=mask), seats.demand)
+
+    def _route(self, x: Tensor, mask: Tensor | None) -> _Routed:
         _checks.tensor(_OP, "x", x)
         _checks.like(_OP, "x", x, (*x.shape[:-1], self.hidden), "w_up", self.w_up)
         if x.dtype != self.w_up.dtype and not torch.is_autocast_enabled(x.device.type):
@@ -177,18 +231,9 @@ class MoE(torch.nn.Module):
         capacity = (
             None if factor is None else math.ceil(factor * tokens * self.k / self.num_experts)
         )
-        seats = plan(ids, self.num_experts, capacity=capacity)
-        rest, add = (weights, self.w_up, self.w_down, self.activation), self._shared(x)
-        if self.group is not None:
-            if not torch.compiler.is_compiling():
-                refuse_averaging(self.group)
-            y = _expert_parallel.expert_mlp(
-                x, ids, *rest, group=self.group, add=add, capacity=capacity
-            )
-        else:  # ids allow the decoding path
-            y = expert_mlp(x, ids if capacity is None else seats, *rest, add=add)
-        balance = balance_loss(self._shares(logits), seats.demand, mask=mask)
-        return y, RoutingStats(balance, z_loss(logits, mask=mask), seats.demand)
+        return _Routed(
+            logits, weights, ids, capacity, plan(ids, self.num_experts, capacity=capacity)
+        )
 
     def _shared(self, x: Tensor) -> Tensor | None:
         if self.shared_up is None or self.shared_down is None:
@@ -215,6 +260,21 @@ class MoE(torch.nn.Module):
             f"hidden={self.hidden}, width={self.width}, num_experts={self.num_experts}, k={self.k}"
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`fully_shard` puts its DTensors in place through here."""
+        if name in EXPERT_WEIGHTS and self.group is not None:
+            refuse_sharding(name, value, self.group)
+        if name == "group" and value is not None:
+            watch_for_averaging()
+        super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MoE":
+        """A copy shares the process group."""
+        memo[id(self.group)] = self.group
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(torch.nn.Module.__getstate__(self), memo))
+        return twin
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Casts leave the bias alone: in half precision, its small steps would be lost."""
         before = self.balance_bias
@@ -225,8 +285,9 @@ class MoE(torch.nn.Module):
         return self
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for key in (prefix + name for name in EXPERT_WEIGHTS if self.group is not None):
-            if key in state:
+        for name in EXPERT_WEIGHTS:
+            key = prefix + name
+            if key in state and self.group is not None:
                 state[key] = own_block(state[key], self.group, self.num_experts)
         if isinstance(bias := state.get(prefix + "balance_bias"), Tensor):
             state[prefix + "balance_bias"] = bias.float()

@@ -1,6 +1,6 @@
 """Expert parallelism over `torch.distributed`, and what training with it needs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,23 +10,9 @@ from torch.nn import Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
 
 from tokenyard._expert_parallel import expert_mlp
-from tokenyard._moe import MoE
-from tokenyard._shards import EXPERT_WEIGHTS, as_shard, own_block
+from tokenyard._shards import HoldsExperts, as_shard, ddp_names, own_block, split_weights
 
 __all__ = ["OptimizerState", "data_parallel", "expert_mlp"]
-
-
-def _split_weights(model: Module) -> Iterator[tuple[str, Parameter, MoE]]:
-    """The parameters that differ between ranks, each with its name and its layer."""
-    owners = {
-        id(getattr(layer, name)): layer
-        for layer in model.modules()
-        if isinstance(layer, MoE) and layer.group is not None
-        for name in EXPERT_WEIGHTS
-    }
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if id(parameter) in owners:
-            yield name, parameter, owners[id(parameter)]
 
 
 def data_parallel(model: Module, **options: Any) -> DistributedDataParallel:
@@ -38,14 +24,13 @@ def data_parallel(model: Module, **options: Any) -> DistributedDataParallel:
     The layers' groups must hold the same ranks as `process_group`, which defaults to all.
     """
     ranks = dist.get_process_group_ranks(options.get("process_group") or dist.group.WORLD)
-    split = list(_split_weights(model))
+    split = list(split_weights(model))
     for name, _, layer in split:
         if (theirs := dist.get_process_group_ranks(layer.group)) != ranks:
             raise ValueError(
                 f"data_parallel: {name} is split over ranks {theirs}, but the data over {ranks}"
             )
-    # DistributedDataParallel also looks for a top-level parameter under a leading dot.
-    names = [prefix + name for name, _, _ in split for prefix in ("", ".")]
+    names = [form for name, _, _ in split for form in ddp_names(name)]
     ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", []), *names]
     vars(model)["_ddp_params_and_buffers_to_ignore"] = ignored
     wrapped = DistributedDataParallel(model, **options)
@@ -99,11 +84,11 @@ class OptimizerState:
         set_optimizer_state_dict(self._model, self._optimizer, local)
 
     def _with_experts(
-        self, state: dict[str, Any], change: Callable[[Tensor, MoE], Tensor]
+        self, state: dict[str, Any], change: Callable[[Tensor, HoldsExperts], Tensor]
     ) -> dict[str, Any]:
         """Changes the experts' tensors, apart from step counts, which all ranks share."""
         entries = dict(state["state"])
-        layers = {id(parameter): layer for _, parameter, layer in _split_weights(self._model)}
+        layers = {id(parameter): layer for _, parameter, layer in split_weights(self._model)}
         for named, group in zip(state["param_groups"], self._optimizer.param_groups, strict=True):
             for name, parameter in zip(named["params"], group["params"], strict=True):
                 if name in entries and (layer := layers.get(id(parameter))) is not None:

@@ -1,6 +1,7 @@
 """Several ranks against one process. Each `check_` function runs on every rank."""
 
 import contextlib
+import copy
 import re
 import warnings
 from pathlib import Path
@@ -10,6 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import tokenyard as ty
 from helpers import assert_all_equal, assert_close
@@ -168,6 +172,103 @@ def test_a_rank_that_wants_no_gradient_still_serves_the_others(run):
     run(check_gradients_wanted_by_one_rank)
 
 
+def check_each_rank_asks_for_its_own_leaves(capacity):
+    x, ids, weights, w_up, w_down = small_problem()
+    inputs = [t.clone().requires_grad_() for t in (x, weights, w_up, w_down, x)]
+
+    def gradients(leaves, wanted):
+        x, weights, w_up, w_down, add = leaves
+        options = dict(group=dist.group.WORLD, add=add, capacity=capacity)
+        out = distributed.expert_mlp(x, ids, weights, w_up, w_down, **options)
+        return torch.autograd.grad(out.square().sum(), wanted)
+
+    expected = gradients(inputs, inputs)
+    for first, others in (0, 2), (0, 4), (3, 4), (1, 3):
+        own = first if dist.get_rank() == 0 else others
+        frozen = [t if i == own else t.detach() for i, t in enumerate(inputs)]
+        for leaves in inputs, frozen:
+            assert_all_equal(gradients(leaves, inputs[own]), [expected[own]])
+
+
+@pytest.mark.parametrize("capacity", [None, 6])
+def test_each_rank_may_ask_for_other_gradients(run, capacity):
+    run(check_each_rank_asks_for_its_own_leaves, capacity)
+
+
+def check_bad_input_on_one_rank():
+    x, ids, weights, w_up, w_down = small_problem()
+    group, is_wrong = dist.group.WORLD, dist.get_rank() == 1
+    good = dict(x=x, expert_ids=ids, weights=weights, w_up=w_up, w_down=w_down, group=group)
+    layer = MoE(H, WIDTH, E, K, group=group)
+    mistakes = [dict(x=x[:, 1:]), dict(x=None), dict(priority="best"), dict(capacity=2.5)]
+    for capacity in None, 4:
+        for mistake in mistakes:
+            words = next(iter(mistake)) if is_wrong else r"failed on the group's ranks \[1\]"
+            with pytest.raises((ValueError, TypeError), match=words):
+                options = good | dict(capacity=capacity) | (mistake if is_wrong else {})
+                distributed.expert_mlp(**options)
+    with pytest.raises(ValueError, match="x has shape" if is_wrong else "failed on"):
+        layer(x[:, int(is_wrong) :])
+    with pytest.raises(ValueError, match=r"capacity .* must be the same on all ranks"):
+        distributed.expert_mlp(**good, capacity=4 if is_wrong else None)
+    assert layer(x)[0].isfinite().all()  # the ranks are still in step
+
+
+def test_bad_input_on_one_rank_raises_on_all(run):
+    run(check_bad_input_on_one_rank, sizes=(2, 4))
+
+
+def check_wrappers_that_would_mix_experts(folder):
+    layer = MoE(H, WIDTH, E, K, group=dist.group.WORLD, balance_bias=True)
+    before, x = layer.w_up.detach().clone(), torch.randn(5, H)
+    assert torch.equal(copy.deepcopy(layer)(x)[0], layer(x)[0])
+    for model in layer, torch.compile(layer), torch.nn.Sequential(layer):
+        for ignored in [], ["balance_bias"], ["w_up", "w_down"]:
+            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+            with pytest.raises(ValueError, match=r"MoE: .* tokenyard.distributed.data_parallel"):
+                DistributedDataParallel(model)
+    distributed.data_parallel(torch.compile(copy.deepcopy(layer)))
+
+    if dist.get_rank() == 0:
+        torch.save(layer.state_dict(), folder / "layer.pt")
+    dist.barrier()
+    state = torch.load(folder / "layer.pt", weights_only=False)
+    refusal = pytest.raises(ValueError, match=r"MoE: .* torch.distributed.checkpoint")
+    with refusal if dist.get_rank() > 0 else contextlib.nullcontext():
+        layer.load_state_dict(state)
+
+    mesh = init_device_mesh(x.device.type, (dist.get_world_size(),))
+    with pytest.raises(ValueError, match=r"MoE: w_up .* without group="):
+        fully_shard(layer, mesh=mesh)
+    assert torch.equal(layer.w_up, before)
+
+
+def test_nothing_takes_a_ranks_experts_for_a_copy_of_the_others(run, tmp_path):
+    run(check_wrappers_that_would_mix_experts, tmp_path, sizes=(2, 4))
+
+
+def check_sharded_start():
+    from torch.distributed.tensor import Shard
+
+    device = torch.get_default_device().type
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    for experts, dim in (E, 0), (3, 0), (E, 1):
+        whole, sharded = (
+            MoE(H, WIDTH, experts, K, shared_width=4, device=d) for d in (None, "meta")
+        )
+        fully_shard(sharded, mesh=mesh, shard_placement_fn=lambda p, dim=dim: Shard(dim))
+        for layer in whole, sharded.to_empty(device=device):
+            torch.manual_seed(0)
+            layer.reset_parameters()
+        for a, b in zip(sharded.parameters(), whole.parameters(), strict=True):
+            chunks = [*b.chunk(mesh.size(), dim), b[:0]]
+            assert_close(a.to_local(), chunks[dist.get_rank()])
+
+
+def test_a_sharded_layer_starts_from_the_meta_device_with_the_same_weights(run):
+    run(check_sharded_start)
+
+
 def check_refusals():
     x, ids, weights, w_up, w_down = small_problem()
     group, first = dist.group.WORLD, dist.get_rank() == 0
@@ -179,8 +280,6 @@ def check_refusals():
         )
     with pytest.raises(ValueError, match=r"capacity .* must be the same on all ranks"):
         MoE(H, WIDTH, E, K, capacity_factor=1.0, group=group)(x[: 20 if first else 3])
-    with pytest.raises(ValueError, match="has overwritten this rank's experts"):
-        torch.nn.parallel.DistributedDataParallel(MoE(H, WIDTH, E, K, group=group))(x)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         out = distributed.expert_mlp(x.requires_grad_(), ids, weights, w_up, w_down, group=group)
         torch.autograd.grad(out.sum(), x, create_graph=True)

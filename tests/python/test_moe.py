@@ -184,3 +184,27 @@ def test_bad_arguments_are_named():
     }.items():
         with pytest.raises((ValueError, TypeError), match=words):
             call()
+
+
+def test_an_exported_layer_can_be_saved(tmp_path):
+    layer, x = MoE(H, WIDTH, E, K), torch.randn(6, H)
+    torch.export.save(torch.export.export(layer, (x,)), tmp_path / "layer.pt2")
+    y, stats = torch.export.load(tmp_path / "layer.pt2").module()(x)
+    assert_all_equal([y, stats.demand], [layer(x)[0], layer(x)[1].demand])
+
+
+@pytest.mark.parametrize("options", [{}, dict(shared_width=8, capacity_factor=1.0)], ids=str)
+@pytest.mark.parametrize("trains", [False, True])
+def test_compiles_on_a_batch_whose_size_depends_on_data(options, trains):
+    torch.compiler.reset()
+    layer, x = MoE(H, WIDTH, E, K, **options), torch.randn(20, H)
+
+    def run(x):
+        y, stats = layer(x[x[:, 0] > 0])
+        return y + stats.balance_loss + stats.z_loss
+
+    with torch.set_grad_enabled(trains):
+        outputs = [f(x) for f in (torch.compile(run, fullgraph=True, backend="aot_eager"), run)]
+    assert_close(*outputs)
+    if trains:
+        assert_close(*(torch.autograd.grad(y.sum(), layer.w_up)[0] for y in outputs))
