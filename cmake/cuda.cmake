@@ -27,11 +27,12 @@ if(CMAKE_CUDA_ARCHITECTURES OR NOT "$ENV{CUDAARCHS}" STREQUAL "")
 else()
   set(CMAKE_CUDA_ARCHITECTURES 80)
   enable_language(CUDA)
-  # The last entry also carries PTX, which newer GPUs compile when they load it.
+  # An entry without -real also carries PTX, which that GPU and all later ones can compile. It is
+  # not 120's, which 110 could not run.
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   else()
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100-real 120)
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100 120-real)
   endif()
 endif()
 find_package(CUDAToolkit 12 REQUIRED)

@@ -40,7 +40,7 @@ target_include_directories(tokenyard PRIVATE .
 
 set(architectures "")
 if(TOKENYARD_HAS_CUDA)
-  target_sources(tokenyard PRIVATE ${kernel_sources})
+  target_sources(tokenyard PRIVATE ${kernel_sources} cuda/status.cpp)
   target_link_libraries(tokenyard PRIVATE CUDA::cudart_static)
   set(architectures ${CMAKE_CUDA_ARCHITECTURES})
   if(architectures STREQUAL "native")

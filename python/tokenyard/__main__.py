@@ -76,6 +76,12 @@ def _describe() -> list[str]:
     print(f"tokenyard {info['version']}, CPU kernels for {info['cpu_isa']},", end=" ")
     print(f"CUDA kernels for sm_{', sm_'.join(built)}" if built else "built without CUDA")
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.platform()}")
+    if built:
+        runtime, driver = (
+            f"{version // 1000}.{version % 1000 // 10}" if version else "none"
+            for version in torch.ops.tokenyard.cuda_versions.bare()
+        )
+        print(f"built with CUDA {runtime}; the newest CUDA that the driver supports: {driver}")
     if not torch.cuda.is_available():
         print("torch sees no GPU")
         return ["cpu"]

@@ -26,8 +26,10 @@ size_t mask_plan_bytes(const Cuda&, int32_t num_tokens, int32_t num_experts);
 void mask_plan(const Cpu&, const PlanJob& job, Arena arena);
 void mask_plan(const Cuda&, const PlanJob& job, Arena arena);
 
-void keep_best(const Cpu&, const KeepJob& job);
-void keep_best(const Cuda&, const KeepJob& job);
+size_t keep_bytes(const Cpu&, int32_t num_slots);
+size_t keep_bytes(const Cuda&, int32_t num_slots);
+void keep_best(const Cpu&, const KeepJob& job, Arena arena);
+void keep_best(const Cuda&, const KeepJob& job, Arena arena);
 
 void route(const Cpu&, const RouteJob& job);
 void route(const Cuda&, const RouteJob& job);

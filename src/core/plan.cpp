@@ -45,8 +45,15 @@ bool drops_by_priority(const PlanOptions& options) {
   return options.capacity && options.priorities;
 }
 
-size_t queue_bytes(int64_t num_slots, int64_t num_experts, const PlanOptions& options) {
-  return drops_by_priority(options) ? detail::layout_bytes<Queues>(num_slots, num_experts) : 0;
+/// A whole plan's scratch. Dropping by priority uses the sort's again.
+size_t scratch_bytes(const Device& device, int64_t num_slots, int64_t num_experts,
+                     const PlanOptions& options, size_t sort_bytes) {
+  if (!drops_by_priority(options)) return sort_bytes;
+  const auto keep_bytes = [&](const auto& on) {
+    return backend::keep_bytes(on, static_cast<int32_t>(num_slots));
+  };
+  return detail::layout_bytes<Queues>(num_slots, num_experts) +
+         detail::greater(sort_bytes, std::visit(keep_bytes, device));
 }
 
 /// Checks what both kinds of plan share. `slots` is the ids or the mask.
@@ -86,7 +93,7 @@ void run(const Device& device, const PlanJob& job, const PlanOptions& options, A
              {job.experts, -1, 1, job.experts.size(), job.rows, queues.slots, job.counts,
               queues.starts, job.demand},
              arena);
-        backend::keep_best(on, {job, *options.priorities, queues.slots, queues.starts});
+        backend::keep_best(on, {job, *options.priorities, queues.slots, queues.starts}, arena);
       },
       device);
 }
@@ -103,9 +110,10 @@ size_t plan_scratch_bytes(const Device& device, int64_t num_tokens, int64_t k, i
   plan_num_rows(num_tokens, k, num_experts, options);
   const auto num_slots = static_cast<int32_t>(num_tokens * k);
   const auto experts = static_cast<int32_t>(num_experts);
-  return queue_bytes(num_slots, experts, options) +
-         std::visit([&](const auto& on) { return backend::plan_bytes(on, num_slots, experts); },
-                    device);
+  const auto sort_bytes = [&](const auto& on) {
+    return backend::plan_bytes(on, num_slots, experts);
+  };
+  return scratch_bytes(device, num_slots, experts, options, std::visit(sort_bytes, device));
 }
 
 void plan(const Device& device, ConstMatrix expert_ids, int64_t num_experts, const Plan& out,
@@ -139,7 +147,8 @@ size_t plan_from_mask_scratch_bytes(const Device& device, int64_t num_tokens, in
     return tokens > 0 ? backend::mask_plan_bytes(on, tokens, experts)
                       : backend::plan_bytes(on, 0, experts);
   };
-  return queue_bytes(num_tokens * num_experts, experts, options) + std::visit(sort_bytes, device);
+  return scratch_bytes(device, num_tokens * num_experts, experts, options,
+                       std::visit(sort_bytes, device));
 }
 
 void plan_from_mask(const Device& device, ConstMatrix mask, const Plan& out, Scratch scratch,

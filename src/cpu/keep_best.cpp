@@ -46,7 +46,9 @@ void keep_best_of(const KeepJob& job, int32_t expert) {
 
 }  // namespace
 
-void backend::keep_best(const Cpu& device, const KeepJob& job) {
+size_t backend::keep_bytes(const Cpu&, int32_t) { return 0; }
+
+void backend::keep_best(const Cpu& device, const KeepJob& job, Arena) {
   const IdSequence& experts = job.plan.experts;
   cpu::for_each(device, experts.limit, int64_t{32} * job.starts[experts.limit] / experts.limit,
                 [&](int64_t expert) { keep_best_of(job, static_cast<int32_t>(expert)); });

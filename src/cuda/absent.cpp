@@ -2,6 +2,7 @@
 #include <stdexcept>
 
 #include "core/backend.h"
+#include "tokenyard/detail/cuda_status.h"
 
 namespace tokenyard::detail {
 namespace {
@@ -14,11 +15,15 @@ namespace {
 
 }  // namespace
 
+CudaVersions cuda_versions() { return {}; }
+void check_cuda_is_usable() { refuse(); }
+
 size_t backend::plan_bytes(const Cuda&, int32_t, int32_t) { refuse(); }
 void backend::plan(const Cuda&, const PlanJob&, Arena) { refuse(); }
 size_t backend::mask_plan_bytes(const Cuda&, int32_t, int32_t) { refuse(); }
 void backend::mask_plan(const Cuda&, const PlanJob&, Arena) { refuse(); }
-void backend::keep_best(const Cuda&, const KeepJob&) { refuse(); }
+size_t backend::keep_bytes(const Cuda&, int32_t) { refuse(); }
+void backend::keep_best(const Cuda&, const KeepJob&, Arena) { refuse(); }
 void backend::route(const Cuda&, const RouteJob&) { refuse(); }
 void backend::route_backward(const Cuda&, const RouteBackwardJob&) { refuse(); }
 void backend::spread(const Cuda&, const SpreadJob&) { refuse(); }

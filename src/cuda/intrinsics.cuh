@@ -88,6 +88,8 @@ __device__ __forceinline__ uint32_t warp_min(uint32_t value) {
   return __reduce_min_sync(~0U, value);
 }
 
+__device__ __forceinline__ int warp_sum(int value) { return __reduce_add_sync(~0U, value); }
+
 /// The block's dynamic shared memory.
 template <class T>
 __device__ __forceinline__ T* shared_memory() {

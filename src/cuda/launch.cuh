@@ -7,24 +7,13 @@
 #include <atomic>
 #include <cstdint>
 #include <limits>
-#include <stdexcept>
-#include <string>
 
 #include "cuda/block.h"
+#include "cuda/status.h"
 #include "cuda/tuning.h"
 #include "tokenyard/device.h"
 
 namespace tokenyard::detail::cuda {
-
-inline void check_cuda(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // reported here, so the next caller should not see it again
-  std::string text = std::string("tokenyard: CUDA error: ") + cudaGetErrorString(status);
-  if (status == cudaErrorNoKernelImageForDevice) {
-    text += "; rebuild with this GPU in CMAKE_CUDA_ARCHITECTURES";
-  }
-  throw std::runtime_error(text);
-}
 
 /// Sets a kernel up on its first launch. Returns whether the code that the current device runs for
 /// it waits in await_inputs(). The device's own version would not tell: a new GPU may be running

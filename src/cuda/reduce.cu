@@ -49,6 +49,8 @@ struct SlotLists {
     return {routes.rows + int64_t{token} * routes.k, token * job.weights.stride, routes.k,
             routes.num_rows};
   }
+
+  __device__ static bool leaves_out(const SlotTerms&) { return false; }
 };
 
 struct ChoiceTerms {

@@ -9,8 +9,8 @@
 namespace tokenyard::detail::cuda {
 
 /// Sums each token's rows. A thread owns a vector or two of one token. `Lists` says which rows
-/// those are: it has terms(job, token) for sum_rows, and two kinds of hint. Only the first wave of
-/// blocks, which waits for the previous kernel, has time for the second.
+/// those are: it has terms(job, token) for sum_rows, leaves_out(terms), and two kinds of hint. Only
+/// the first wave of blocks, which waits for the previous kernel, has time for the second.
 template <class T, bool kAligned, class Shape, class Lists>
 __global__ void __launch_bounds__(kRowThreads,
                                   lesser(Shape::kBlocksPerSm, most_resident(kRowThreads)))
@@ -26,8 +26,8 @@ __global__ void __launch_bounds__(kRowThreads,
     lists.template prefetch_rows<Shape, T>(job, static_cast<int32_t>(token), columns);
   await_inputs();
   if (!active) return;
-  sum_rows<Shape>(job, columns, static_cast<int32_t>(token),
-                  lists.terms(job, static_cast<int32_t>(token)));
+  const auto terms = lists.terms(job, static_cast<int32_t>(token));
+  if (!lists.leaves_out(terms)) sum_rows<Shape>(job, columns, static_cast<int32_t>(token), terms);
 }
 
 template <class AlignedShape, class Lists>

@@ -1,6 +1,7 @@
 // reduce over token ids: a token's rows are those that name it, in row order.
 #include "core/backend.h"
 #include "cuda/index_set.cuh"
+#include "cuda/long_sums.cuh"
 #include "cuda/reduce.cuh"
 #include "cuda/sort.h"
 
@@ -33,13 +34,16 @@ class IdShare {
     }
   }
 
-  /// Puts each row that names one of the kScanTokens tokens from `first_token` on in its set.
+  /// Puts each row that names one of the kScanTokens tokens from `first_token` on in its set, and
+  /// counts it.
   template <class Id>
-  __device__ void mark(uint32_t first_token, IndexSet* sets) const {
+  __device__ void mark(uint32_t first_token, IndexSet* sets, int32_t* counts) const {
     constexpr int kWordsPerId = sizeof(Id) / 4;
     const auto mark_row = [&](int row, Id token) {
       const auto local = static_cast<std::make_unsigned_t<Id>>(token) - first_token;
-      if (local < kScanTokens) sets[local].insert(row);
+      if (local >= kScanTokens) return;
+      sets[local].insert(row);
+      atomicAdd(&counts[local], 1);
     };
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
@@ -102,6 +106,54 @@ struct ScanGrid {
   int run;          // rows per token to try first, or 0
 };
 
+/// A warp sums 32 columns of a token with many rows. With one column for each lane, it has the
+/// registers to load 32 rows at a time.
+template <class T>
+__device__ void sum_many_rows(const ReduceJob& job, const IndexSet& set, int32_t token,
+                              int64_t first_col) {
+  const int lane = static_cast<int>(threadIdx.x % kWarp);
+  const int64_t col = lesser(first_col + lane, job.out.cols - 1);
+  Sum<T> sum = 0;
+  for (SetWalker walker(set); !walker.done();) {
+    int32_t own = -1;
+#pragma unroll 1
+    for (int i = 0; i < kWarp; ++i) {
+      const int32_t row = walker.next();
+      own = i == lane ? row : own;
+    }
+    constexpr int kBatch = sizeof(T) <= 4 ? kWarp : kWarp / 2;
+    const bool is_weighted = own >= 0 && job.weights.data != nullptr;
+    const auto weight = static_cast<Sum<T>>(is_weighted ? float_at(job.weights, own, 0) : 1);
+#pragma unroll 1
+    for (int first = 0; first < kWarp; first += kBatch) {
+      T values[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int32_t row = shuffle(own, first + i);
+        values[i] = row >= 0 ? row_of<T>(job.rows, row)[col] : T{};
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        sum = add_product(sum, shuffle(weight, first + i), widen(values[i]));
+    }
+  }
+  if (first_col + lane < job.out.cols) row_of<T>(job.out, token)[col] = narrow<T>(sum);
+}
+
+/// All warps of the blocks that share these tokens' columns share out those of the `crowded` ones.
+template <class T>
+__device__ void sum_crowded(const ReduceJob& job, const IndexSet* sets, uint32_t crowded,
+                            uint32_t chunks) {
+  const int64_t slices = ceil_div(job.out.cols, kWarp);
+  int64_t slice = threadIdx.x / kWarp * chunks + blockIdx.x % chunks;
+  for (; crowded != 0; crowded &= crowded - 1, slice -= slices) {
+    const int local = __ffs(static_cast<int>(crowded)) - 1;
+    const auto token = static_cast<int32_t>(blockIdx.x / chunks * kScanTokens + local);
+    for (; slice < slices; slice += int64_t{kScanTokens} * chunks)
+      sum_many_rows<T>(job, sets[local], token, slice * kWarp);
+  }
+}
+
 /// A small scatter_combine in one launch. A block takes kScanTokens tokens, reads all ids and marks
 /// its tokens' rows in sets. Then a warp sums each token.
 ///
@@ -111,6 +163,7 @@ template <class T, bool kAligned>
 __global__ void __launch_bounds__(kScanThreads, 2)
     scan_kernel(ReduceJob job, ConstMatrix ids, ScanGrid grid) {
   __shared__ IndexSet sets[kScanTokens];
+  __shared__ int32_t counts[kScanTokens];
   const int lane = static_cast<int>(threadIdx.x % kWarp);
   const int warp = static_cast<int>(threadIdx.x / kWarp);
   const uint32_t group = blockIdx.x / grid.chunks;
@@ -123,6 +176,7 @@ __global__ void __launch_bounds__(kScanThreads, 2)
     prefetch_to_l2(row_of<T>(job.rows, row) + hinted.index(0));
   }
   sets[warp].clear(static_cast<int>(ids.rows));
+  if (lane == 0) counts[warp] = 0;
   __syncthreads();
 
   auto columns = Columns<T, kAligned>(first_strip, lane, kWarp, job.out.cols)
@@ -136,23 +190,26 @@ __global__ void __launch_bounds__(kScanThreads, 2)
   RowTerms<RunWalker> guessed_terms{guess, job.weights.stride};
   if (active && grid.run > 0) guessed.load(job, columns, guessed_terms);
   if (ids.dtype == DType::kInt64) {
-    share.mark<int64_t>(group * kScanTokens, sets);
+    share.mark<int64_t>(group * kScanTokens, sets, counts);
   } else {
-    share.mark<int32_t>(group * kScanTokens, sets);
+    share.mark<int32_t>(group * kScanTokens, sets, counts);
   }
   __syncthreads();
 
   const RowTerms<SetWalker> terms{SetWalker(sets[warp]), job.weights.stride};
-  if (!active) return;
-  if (grid.run > 0 && are_equal(guess, terms.rows)) {
+  const bool is_token = lane < kScanTokens && group * kScanTokens + lane < job.out.rows;
+  const uint32_t crowded = ballot(is_token && counts[lane] > kWarp);
+  if (active && grid.run > 0 && are_equal(guess, terms.rows)) {
     Wide<T> sum[1];
     guessed.add_to(sum);
-    return finish_sum(job, columns, static_cast<int32_t>(token), sum[0]);
-  }
+    finish_sum(job, columns, static_cast<int32_t>(token), sum[0]);
+  } else if (active && (crowded >> warp & 1) == 0) {
 #pragma unroll 1
-  for (; columns.any(); columns = columns.later(static_cast<int>(grid.chunks))) {
-    sum_rows<ScanShape>(job, columns, static_cast<int32_t>(token), terms);
+    for (; columns.any(); columns = columns.later(static_cast<int>(grid.chunks))) {
+      sum_rows<ScanShape>(job, columns, static_cast<int32_t>(token), terms);
+    }
   }
+  if (crowded != 0) sum_crowded<T>(job, sets, crowded, grid.chunks);
 }
 
 bool fits_one_launch(int64_t num_rows, int64_t num_tokens) {
@@ -196,6 +253,7 @@ struct SortedTerms {
 /// A large scatter_combine sorts the rows by token first.
 struct SortedLists {
   Sorted sorted;
+  int32_t long_rows;
 
   __device__ void prefetch(const ReduceJob&, int32_t token) const {
     prefetch_to_l2(sorted.starts + token);
@@ -208,6 +266,10 @@ struct SortedLists {
   [[nodiscard]] __device__ SortedTerms terms(const ReduceJob& job, int32_t token) const {
     return {sorted.entries, job.weights.stride, static_cast<uint32_t>(sorted.starts[token]),
             static_cast<uint32_t>(sorted.starts[token + 1])};
+  }
+
+  [[nodiscard]] __device__ bool leaves_out(const SortedTerms& terms) const {
+    return terms.end - terms.position >= static_cast<uint32_t>(long_rows);
   }
 };
 
@@ -226,7 +288,9 @@ void backend::scatter(const Cuda& device, const ReduceJob& job, const IdSequence
   }
   const cuda::Sorted sorted =
       cuda::RadixSort(arena, tokens.size(), tokens.limit).run(device, tokens);
-  cuda::launch_reduce<cuda::ReduceSorted>(device, job, cuda::SortedLists{sorted});
+  const int32_t long_rows = cuda::long_sum_rows(tokens.size());
+  cuda::launch_reduce<cuda::ReduceSorted>(device, job, cuda::SortedLists{sorted, long_rows});
+  cuda::launch_long_sums(device, job, sorted, long_rows);
 }
 
 }  // namespace tokenyard::detail

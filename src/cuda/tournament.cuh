@@ -40,8 +40,12 @@ class Tournament {
     rank_groups(job, size, ranks);
     __syncwarp();
     uint32_t* ahead = ranks + job.groups;
-    for (int group = lane(); group < job.groups; group += kWarp)
-      ahead[group] = count_ahead(ranks, job.groups, group);
+    if (job.groups > 2 * kWarp) {
+      bisect_groups(ranks, job.groups, job.top_groups, ahead);
+    } else {
+      for (int group = lane(); group < job.groups; group += kWarp)
+        ahead[group] = count_ahead(ranks, job.groups, group);
+    }
     __syncwarp();
     best_key_ = kExcludedKey;
     const float inverse = 1 / static_cast<float>(size);
@@ -97,6 +101,35 @@ class Tournament {
     for (int other = 0; other < groups; ++other)
       ahead += ranks[other] >= own + (other < group ? 0 : 1) ? 1 : 0;
     return ahead;
+  }
+
+  /// Comparing all pairs of many groups would take too long. This finds the lowest rank that is
+  /// kept, a bit at a time, and gives `ahead` 0 for the groups that stay and `kept` for the others.
+  __device__ static void bisect_groups(const uint32_t* ranks, int groups, int kept,
+                                       uint32_t* ahead) {
+    uint32_t lowest = 0;
+    int ties = kept;  // less the groups above `lowest`
+    for (uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
+      int count = 0;
+#pragma unroll 8
+      for (int group = lane(); group < groups; group += kWarp)
+        count += ranks[group] >= (lowest | bit) ? 1 : 0;
+      count = warp_sum(count);
+      if (count >= kept) {
+        lowest |= bit;
+      } else {
+        ties = kept - count;
+      }
+    }
+    for (int first = 0; first < groups; first += kWarp) {
+      const int group = first + lane();
+      const uint32_t rank = group < groups ? ranks[group] : kExcludedKey;
+      const uint32_t tied = ballot(rank == lowest);
+      const bool stays =
+          rank > lowest || (rank == lowest && __popc(tied & ((1U << lane()) - 1)) < ties);
+      if (group < groups) ahead[group] = stays ? 0 : kept;
+      ties -= __popc(tied);
+    }
   }
 
   /// A few adjacent lanes share a group, and sum its best keys.

@@ -10,6 +10,8 @@
 #include <string>
 #include <utility>
 
+#include "tokenyard/detail/cuda_status.h"
+
 namespace tokenyard::binding {
 namespace {
 
@@ -244,6 +246,7 @@ Output Call::empty(Shape shape, int32_t dtype) const {
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), dtype, device_type_,
                                device_index_, &handle) != AOTI_TORCH_SUCCESS) {
+    if (is_cuda()) detail::check_cuda_is_usable();  // torch does not say why it failed
     throw std::runtime_error("OutOfMemoryError: " +
                              detail::message(op_,
                                              is_cuda() ? "CUDA out of memory." : "out of memory.",

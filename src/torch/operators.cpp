@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "tokenyard/build_info.h"
+#include "tokenyard/detail/cuda_status.h"
 
 namespace tokenyard::binding {
 namespace {
@@ -12,6 +13,11 @@ std::tuple<std::string, std::string, std::string> build_info_op() {
   const BuildInfo info = build_info();
   return {std::string(info.version), std::string(info.cuda_architectures),
           std::string(info.cpu_isa)};
+}
+
+std::tuple<int64_t, int64_t> cuda_versions_op() {
+  const auto [runtime, driver] = detail::cuda_versions();
+  return {runtime, driver};
 }
 
 }  // namespace
@@ -31,7 +37,8 @@ void define(torch::stable::detail::StableLibrary& library,
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tokenyard, library) {
-  define(library, {{"build_info", "() -> (str, str, str)", boxed<build_info_op>}});
+  define(library, {{"build_info", "() -> (str, str, str)", boxed<build_info_op>},
+                   {"cuda_versions", "() -> (int, int)", boxed<cuda_versions_op>}});
 }
 
 }  // namespace tokenyard::binding

@@ -21,6 +21,14 @@ PlanOptions options_of(Call& call, const Tensor& slots, int64_t capacity, bool b
           .priorities = slot_values(call, "priority", priority, slots)};
 }
 
+/// Comes before a view of the slots, which may have to copy them.
+void expect_few_slots(const Call& call, const Tensor& slots) {
+  if (slots.numel() > INT32_MAX) {
+    call.fail("the number of slots (tokens times k) is ", slots.numel(), ", but must be 0 to ",
+              int64_t{INT32_MAX});
+  }
+}
+
 /// Allocates a plan, and has fill(plan) fill it.
 template <class Fill>
 PlanTensors make_plan(const Call& call, Shape slots, int64_t num_experts, int64_t num_rows,
@@ -39,6 +47,7 @@ PlanTensors make_plan(const Call& call, Shape slots, int64_t num_experts, int64_
 PlanTensors plan_op(const Tensor& expert_ids, int64_t num_experts, int64_t capacity, bool by_choice,
                     const OptionalTensor& priority, int64_t align, bool check) {
   Call call("plan", "expert_ids", expert_ids);
+  expect_few_slots(call, expert_ids);
   const ConstMatrix ids = call.integers("expert_ids", expert_ids);
   const PlanOptions options = options_of(call, expert_ids, capacity, by_choice, priority, align);
   const int64_t num_rows = plan_num_rows(ids.rows, ids.cols, num_experts, options);
@@ -56,6 +65,7 @@ PlanTensors plan_op(const Tensor& expert_ids, int64_t num_experts, int64_t capac
 PlanTensors plan_from_mask_op(const Tensor& mask, int64_t num_rows, int64_t capacity,
                               const OptionalTensor& priority, int64_t align) {
   Call call("plan_from_mask", "mask", mask);
+  expect_few_slots(call, mask);
   const ConstMatrix routed = call.matrix("mask", mask);
   const PlanOptions options = options_of(call, mask, capacity, false, priority, align);
   const int64_t total = plan_from_mask_num_rows(

@@ -110,14 +110,15 @@ void expect_same(const OwnedPlan& a, const OwnedPlan& b) {
   }
 }
 
-TEST_P(PlanTest, KeepsTheHighestPrioritiesInTokenOrder) {
-  const Table ids = Table::random_ids(DType::kInt32, 900, 2, -1, 3);
+/// `ids` is [T, 2], among four experts.
+void expect_highest_kept(const Device& device, const Table& ids,
+                         const std::vector<int64_t>& capacities) {
   const std::array<double, 8> common = {NAN, -INFINITY, -1, -0.0, 0, 1, 1 + 0x1p-40, INFINITY};
-  const Table picks = Table::random_ids(DType::kInt32, 900, 2, 0, 12);
-  const Table rare = Table::random(DType::kFloat64, 900, 2);
+  const Table picks = Table::random_ids(DType::kInt32, ids.rows(), 2, 0, 12);
+  const Table rare = Table::random(DType::kFloat64, ids.rows(), 2);
   for (const DType dtype : {DType::kBFloat16, DType::kFloat64}) {
     const Table priorities(
-        dtype, 900, 2,
+        dtype, ids.rows(), 2,
         [&](int64_t t, int64_t j) {
           return picks.at(t, j) < 8 ? common.at(static_cast<size_t>(picks.at(t, j)))
                                     : rare.at(t, j);
@@ -128,19 +129,33 @@ TEST_P(PlanTest, KeepsTheHighestPrioritiesInTokenOrder) {
       const double second = priorities.at(b / 2, b % 2);
       return first > second || (std::isnan(second) && !std::isnan(first));
     };
-    for (const int64_t capacity : {0, 1, 55, 230, 430, 2000}) {
-      Table kept(DType::kInt32, 900, 2, [](int64_t, int64_t) { return -1; });
+    for (const int64_t capacity : capacities) {
+      Table kept(DType::kInt32, ids.rows(), 2, [](int64_t, int64_t) { return -1; });
       for (std::vector<int32_t> queue : queues_of(ids, 4, Priority::kToken)) {
         std::ranges::stable_sort(queue, comes_first);
         queue.resize(std::min(capacity, std::ssize(queue)));
         for (const int32_t slot : queue) kept.set(slot / 2, slot % 2, ids.at(slot / 2, slot % 2));
       }
-      const OwnedPlan got(device(), ids, 4,
+      const OwnedPlan got(device, ids, 4,
                           {.capacity = capacity, .align = 4, .priorities = priorities});
       expect_same(got, OwnedPlan(Cpu{}, kept, 4, {.capacity = capacity, .align = 4}));
       EXPECT_EQ(got.demand.to_vector(), OwnedPlan(Cpu{}, ids, 4).demand.to_vector());
     }
   }
+}
+
+TEST_P(PlanTest, KeepsTheHighestPrioritiesInTokenOrder) {
+  expect_highest_kept(device(), Table::random_ids(DType::kInt32, 900, 2, -1, 3),
+                      {0, 1, 55, 230, 430, 2000});
+}
+
+TEST_P(PlanTest, KeepsThemAmongBusyExpertsToo) {
+  const Table picks = Table::random_ids(DType::kInt32, 6000, 2, 0, 20);
+  const Table ids(DType::kInt32, 6000, 2, [&](int64_t t, int64_t j) {
+    const double pick = picks.at(t, j);
+    return pick < 3 ? pick - 1 : pick < 12 ? 2 : 3;
+  });
+  expect_highest_kept(device(), ids, {0, 2200, 5000});
 }
 
 TEST_P(PlanTest, AMaskIsAPlanWithAChoiceForEachExpert) {

@@ -120,6 +120,7 @@ TEST_P(RouteTest, ChoosesAndWeighsForEveryKindOfRouter) {
       {12, 3, true, {.groups = 3, .top_groups = 2, .group_top = 1}},
       {256, 8, true, {.score = Score::kSigmoid, .renormalize = true, .groups = 8, .top_groups = 4}},
       {250, 5, true, {.score = Score::kSigmoid, .groups = 50, .top_groups = 1, .group_top = 4}},
+      {600, 9, false, {.groups = 300, .top_groups = 150}},
       {4096, 9, true, {.score = Score::kSigmoid, .groups = 4096, .top_groups = 9, .group_top = 1}}};
   for (size_t i = 0; i < cases.size(); ++i) {
     auto [experts, k, has_bias, options] = cases[i];

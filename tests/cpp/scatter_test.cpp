@@ -55,6 +55,19 @@ TEST_P(ScatterTest, GroupsManyRowsFirst) {
                     3);
 }
 
+TEST_P(ScatterTest, KeepsRowOrderInVeryLongSums) {
+  // Runs of 255, 256 and 257 rows lie on both sides of the length from which a sum is long.
+  const auto token_of = [](int64_t row, int64_t) -> double {
+    if (row % 2 == 0) return row % 10 == 0 ? -1 : 0;
+    const int64_t place = row / 2;
+    return place < 255 ? 7 : place < 511 ? 8 : place < 768 ? 39 : static_cast<double>(place % 7);
+  };
+  const Table ids(DType::kInt32, 8300, 1, token_of);
+  expect_right_sums(device(), DType::kBFloat16, ids, 40, 40);
+  expect_right_sums(device(), DType::kFloat16, ids, 40, 35);
+  expect_right_sums(device(), DType::kFloat64, ids, 40, 2);
+}
+
 TEST_P(ScatterTest, BackwardGathersAndZeroesSkippedRows) {
   for (const DType dtype : kFloats) {
     for (const int64_t hidden : {5, 272}) {

@@ -45,6 +45,23 @@ def test_gives_the_same_bits_as_the_cpu_without_a_sync(tokens):
     assert_all_equal([t.cpu() for t in results], everything(*(t.cpu() for t in inputs)))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize(("num_rows", "hidden"), [(3000, 1001), (9000, 264), (70001, 131)])
+def test_lopsided_input_gives_the_same_bits_as_the_cpu(dtype, num_rows, hidden):
+    def lopsided(rows, gates, idx, ids, logits):
+        return (
+            ty.scatter_combine(rows, idx * (gates < 0.5), gates, 4000),
+            ty.scatter_combine(rows, idx % 30 - 1, None, 4000),
+            *ty.plan(ids, 9, capacity=num_rows // 3, priority=rows[:, :4]),
+            ty.route(logits, 8, bias=logits[0] * 0, groups=512, top_groups=200, group_top=1)[1],
+        )
+
+    ids = torch.randint(-1, 9, (num_rows, 4)) * (torch.rand(num_rows, 4) < 0.4)
+    rows, idx = torch.randn(num_rows, hidden, dtype=dtype), torch.randint(4000, (num_rows,))
+    inputs = rows, torch.rand(num_rows), idx, ids, torch.randint(9, (50, 1024)).to(dtype)
+    assert_all_equal([t.cpu() for t in lopsided(*inputs)], lopsided(*(t.cpu() for t in inputs)))
+
+
 @pytest.mark.parametrize("tokens", [8, 5000])
 def test_replays_in_a_graph(tokens):
     inputs, graph = problem(tokens), torch.cuda.CUDAGraph()

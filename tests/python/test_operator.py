@@ -1,5 +1,8 @@
 """The operators under PyTorch's transforms."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -125,3 +128,35 @@ def test_meta_tensors_give_shapes():
 def test_running_out_of_memory_is_torchs_error(device):
     with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
         ty.scatter_combine(torch.empty(0, 2**24), torch.empty(0).int(), None, 2**24)
+
+
+def tensor_places(arguments):
+    return [i for i, value in enumerate(arguments) if isinstance(value, torch.Tensor)]
+
+
+@pytest.mark.parametrize("name", [n for n, a in samples().items() if len(tensor_places(a)) > 1])
+def test_a_meta_tensor_beside_real_ones_is_refused(name):
+    arguments = samples()[name]
+    for place in tensor_places(arguments):
+        mixed = [value.to("meta") if i == place else value for i, value in enumerate(arguments)]
+        with pytest.raises(ValueError, match="is on meta"):
+            getattr(torch.ops.tokenyard, name).default(*mixed)
+
+
+def test_vmap_raises():
+    p = ty.plan(random_ids(4, 4, 2), 4)
+    with pytest.raises(RuntimeError, match="vmap"):
+        torch.vmap(lambda x: ty.dispatch(x, p))(torch.randn(2, 4, 3))
+
+
+@pytest.mark.gpu
+def test_an_earlier_cuda_error_is_not_taken_for_a_lack_of_memory():
+    program = """
+import contextlib, torch, tokenyard
+rows, idx = torch.ones(1, 4096).cuda(), torch.tensor([9]).cuda()
+with contextlib.suppress(RuntimeError):
+    rows[idx].cpu()
+tokenyard.scatter_combine(rows, idx, None, 4096)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "tokenyard: CUDA error: device-side assert" in done.stderr

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 
 #include "cpu/convert.h"
 #include "runtime.h"
@@ -61,6 +62,10 @@ inline uint32_t warp_max(uint32_t value) {
   return static_cast<uint32_t>(std::ranges::max(emulator::exchange(value)));
 }
 inline uint32_t warp_min(uint32_t value) { return ~warp_max(~value); }
+inline int warp_sum(int value) {
+  const emulator::WarpValues& values = emulator::exchange(value);
+  return static_cast<int>(std::accumulate(values.begin(), values.end(), uint64_t{0}));
+}
 
 template <class T>
 T* shared_memory() {
