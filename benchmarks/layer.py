@@ -57,7 +57,7 @@ def comparisons(load: Workload) -> Iterator[Comparison]:
     def both_passes(layer: Layer, i: int) -> list[Tensor]:
         tokens, weights = x[i].detach().requires_grad_(), routes[i][0].detach().requires_grad_()
         out = layer(tokens, routes[i][1], weights)
-        return list(torch.autograd.grad(out, [tokens, weights, *parameters], x[i])[:2])
+        return list(torch.autograd.grad(out, [tokens, weights, *parameters], x[i]))
 
     for name, run in ("layer", forward), ("layer, both passes", both_passes):
         yield Comparison(

@@ -1,10 +1,21 @@
+from pathlib import Path
+
 import pytest
 import torch
 
+ROOT = Path(__file__).parents[2]
+DATA = Path(__file__).parent / "data"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 # One rounding, relative to the largest value.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 4e-6, torch.float16: 6e-4, torch.bfloat16: 4.5e-3}
+# The roundings on the way through two GEMMs, relative to the result's norm.
+LAYER_TOLERANCE = {
+    torch.float64: 1e-13,
+    torch.float32: 3e-6,
+    torch.float16: 9e-4,
+    torch.bfloat16: 7e-3,
+}
 
 
 def random_ids(tokens, experts, k):
@@ -18,23 +29,32 @@ def assert_close(actual, expected, tolerance=None):
     torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=limit)
 
 
+def assert_layer_close(actual, expected, dtype=None):
+    """A few roundings over the whole, and no line far off, so a scale of 1.01 or a bad tile fails."""
+    limit = LAYER_TOLERANCE[dtype or actual.dtype]
+    assert actual.shape == expected.shape
+    errors, sizes = (actual.double() - expected).norm(dim=-1), expected.norm(dim=-1)
+    assert errors.norm() <= limit * sizes.norm(), f"off by {errors.norm() / sizes.norm():.2e}"
+    assert (errors <= 8 * limit * (sizes + sizes.mean())).all(), "one line is far off"
+
+
 def assert_all_equal(actual, expected):
     for a, b in zip(actual, expected, strict=True):
         torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
-def assert_matches(ours, twin, *tensors, tolerance=None):
+def assert_matches(ours, twin, *tensors, compare=assert_close):
     """Compares a result and its gradients with those of `twin` in float64."""
     inputs = [t.detach().requires_grad_() for t in tensors]
     exact = [t.detach().double().requires_grad_() for t in tensors]
     out, expected = ours(*inputs), twin(*exact)
-    assert_close(out, expected, tolerance)
+    compare(out, expected)
     grad = torch.randn_like(out)
     grads = torch.autograd.grad(out, inputs, grad)
     expected_grads = torch.autograd.grad(expected, exact, grad.double(), materialize_grads=True)
     for a, b, source in zip(grads, expected_grads, inputs, strict=True):
         assert a.dtype == source.dtype
-        assert_close(a, b, tolerance)
+        compare(a, b)
 
 
 def layouts(tensor):

@@ -3,8 +3,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tokenyard as ty
-from helpers import assert_close, random_ids
-from test_layer import TOLERANCE, layer, problem
+from helpers import assert_layer_close, random_ids
+from test_layer import layer, problem
 from tokenyard import _decode, reference
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -21,7 +21,7 @@ def test_both_sides_of_the_switch_over(device, dtype, transposed, hidden, width)
             tensors[2:4] = [t.mT.contiguous().mT for t in tensors[2:4]]
         paths.add(_decode.has_few_tokens(tensors[0], ids, tensors[2]))
         expected = layer(reference, ids)(*(t.double() for t in tensors))
-        assert_close(layer(ty, ids)(*tensors), expected, TOLERANCE[dtype])
+        assert_layer_close(layer(ty, ids)(*tensors), expected)
     assert paths == {False, True}
 
 
@@ -41,7 +41,7 @@ def test_the_most_slots_that_are_streamed():
     ids = random_ids(1365, 128, 3)
     assert _decode.has_few_tokens(tensors[0], ids, tensors[2])
     expected = layer(reference, ids)(*(t.double() for t in tensors))
-    assert_close(layer(ty, ids)(*tensors), expected, TOLERANCE[torch.float16])
+    assert_layer_close(layer(ty, ids)(*tensors), expected)
 
 
 def test_a_gpu_streams_32_tokens_however_large_the_experts():

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import re
 import warnings
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import tokenyard as ty
-from helpers import assert_all_equal, assert_close
+from helpers import ROOT, assert_all_equal, assert_close
 from ranks import Ranks
 from tokenyard import distributed, reference
 from tokenyard.nn import MoE
@@ -338,7 +337,7 @@ def test_data_parallel_steps_match_one_process(run):
 
 
 def check_clipping():
-    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+    page = (ROOT / "docs" / "training.md").read_text()
     names = {"torch": torch}
     exec(re.search(r"^def clip_gradients.*?(?=^```)", page, re.DOTALL | re.MULTILINE)[0], names)
     split, whole, x = Model(dist.group.WORLD), Model(None), torch.randn(24, H)

@@ -4,14 +4,13 @@ import doctest
 import importlib
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import tokenyard
+from helpers import ROOT
 
-ROOT = Path(__file__).parents[2]
 SOURCES = sorted((ROOT / "python").rglob("*.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)

@@ -1,12 +1,11 @@
 import re
-from pathlib import Path
 
 import pytest
 import torch
 from torch.nn import functional
 
 import tokenyard as ty
-from helpers import FLOATS, assert_all_equal, layouts, random_ids
+from helpers import FLOATS, ROOT, assert_all_equal, layouts, random_ids
 from tokenyard import reference
 
 
@@ -90,7 +89,7 @@ def test_the_documented_block_scaled_matmul(gpu, hidden):
     weight = torch.randn(256, hidden).to(torch.float8_e4m3fn)
     weight_scales = torch.rand(2, hidden // 128) + 0.5
     exact = weight.float() * weight_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
-    page = (Path(__file__).parents[2] / "docs" / "movement.md").read_text()
+    page = (ROOT / "docs" / "movement.md").read_text()
     names = dict(locals(), torch=torch, F=functional, expert=1)
     exec(re.search(r"^own = slice.*?(?=^```)", page, re.DOTALL | re.MULTILINE)[0], names)
     expected = ty.dispatch(x, plan)[names["own"]].float() @ exact.T

@@ -1,12 +1,13 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import tokenyard as ty
-from helpers import assert_all_equal, assert_close, assert_matches, random_ids
+from helpers import FLOATS, assert_all_equal, assert_layer_close, assert_matches, random_ids
 from tokenyard import Activation, _gemm, reference
 
-TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 KINDS = ["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
 
@@ -39,9 +40,10 @@ def layer(module, routing, activation=None):
 
 def assert_right(routing, tensors, activation=None):
     ours, twin = layer(ty, routing, activation), layer(reference, routing, activation)
-    tolerance = TOLERANCE[tensors[0].dtype]
-    assert_matches(ours, twin, *tensors, tolerance=tolerance)
-    assert_close(ours(*tensors), twin(*(t.double() for t in tensors)), tolerance)
+    assert_matches(
+        ours, twin, *tensors, compare=partial(assert_layer_close, dtype=tensors[0].dtype)
+    )
+    assert_layer_close(ours(*tensors), twin(*(t.double() for t in tensors)))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -52,9 +54,9 @@ def test_every_activation(device, kind, layout, tokens, width):
     assert_right(ids, tensors, Activation(kind, layout, alpha=1.702, limit=1.5, up_offset=1.0))
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
-    ("tokens", "hidden", "width"), [(0, 64, 32), (1, 64, 32), (70, 65, 11), (300, 64, 32)]
+    ("tokens", "hidden", "width"), [(0, 64, 32), (1, 64, 32), (70, 65, 11), (300, 328, 264)]
 )
 @pytest.mark.parametrize("transposed", [False, True])
 def test_dtypes_sizes_and_weight_layouts(device, dtype, tokens, hidden, width, transposed):
@@ -135,7 +137,7 @@ def test_an_exported_layer_keeps_its_gradients():
             return layer(ty, ids)(*tensors)
 
     exported = torch.export.export(Layer(), tuple(tensors)).module()
-    assert_matches(exported, layer(reference, ids), *tensors, tolerance=2e-5)
+    assert_matches(exported, layer(reference, ids), *tensors, compare=assert_layer_close)
 
 
 @pytest.mark.parametrize("tokens", [5, 70])
@@ -166,7 +168,12 @@ def test_autocast_keeps_the_dtypes_and_the_residual(device):
         with torch.autocast(device, torch.bfloat16):
             return layer(ty, ids)(*args)
 
-    assert_matches(run, layer(reference, ids), *tensors, tolerance=3e-2)
+    assert_matches(
+        run,
+        layer(reference, ids),
+        *tensors,
+        compare=partial(assert_layer_close, dtype=torch.bfloat16),
+    )
     assert torch.equal(run(tensors[0], 0 * tensors[1], *tensors[2:]), tensors[6])
 
 
@@ -185,7 +192,7 @@ def test_compiles_once_for_all_batch_sizes(device, dtype):
                 lambda *t, ids=ids: compiled(ids, *t),
                 layer(reference, ids),
                 *tensors,
-                tolerance=TOLERANCE[dtype],
+                compare=assert_layer_close,
             )
 
 
@@ -197,7 +204,7 @@ def test_grouped_linear(device, dtype):
         lambda x, w, b: ty.grouped_linear(ty.dispatch(x, p), w, p, b),
         lambda x, w, b: reference.grouped_linear(reference.dispatch(x, p), w, p, b),
         *(x, w_up, b_up),
-        tolerance=TOLERANCE[dtype],
+        compare=assert_layer_close,
     )
 
 

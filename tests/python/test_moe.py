@@ -1,6 +1,5 @@
 import copy
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +7,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import tokenyard as ty
-from helpers import assert_all_equal, assert_close
+from helpers import DATA, assert_all_equal, assert_close
 from tokenyard import reference
 from tokenyard.nn import MoE
 
@@ -162,11 +161,28 @@ def test_takes_the_weights_of_a_transformers_block():
 
 
 def test_a_state_dict_of_format_1_loads_and_means_the_same():
-    stored = torch.load(Path(__file__).parent / "data" / "moe_format_1.pt")
+    stored = torch.load(DATA / "moe_format_1.pt")
     layer = MoE(8, 4, 4, 2, shared_width=4, balance_bias=True)
     layer.load_state_dict(stored["state"])
     assert stored["state"]._metadata[""]["version"] == 1
     assert_close(layer(stored["x"])[0], stored["y"])
+
+
+def test_a_layer_pickled_by_the_first_release_loads_and_means_the_same():
+    stored = torch.load(DATA / "moe_pickled_0.1.0.pt", weights_only=False)
+    layer = stored["layer"]
+    y, stats = layer(stored["x"])
+    for a, b in zip([y, *stats[:2]], [stored["y"], *stored["stats"][:2]], strict=True):
+        assert_close(a, b)
+    assert type(layer) is MoE and type(stored["scatter"]) is ty.nn.ScatterCombine
+    copy.deepcopy(layer).load_state_dict(layer.state_dict())
+
+
+def test_its_records_load_as_weights_once_their_classes_are_allowed():
+    with torch.serialization.safe_globals([ty.Activation, ty.Plan, ty.nn.RoutingStats]):
+        stored = torch.load(DATA / "records_0.1.0.pt")
+    assert stored["activation"] == ty.Activation("gelu", limit=3.0)
+    assert stored["plan"].rows.tolist() == [[1], [0]] and stored["stats"].demand.sum() == 12
 
 
 def test_bad_arguments_are_named():

@@ -3,15 +3,12 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import tokenyard
-from helpers import DEVICES
+from helpers import DEVICES, ROOT
 from tokenyard import __main__ as self_check
-
-ROOT = Path(__file__).parents[2]
 
 
 def run(*arguments):

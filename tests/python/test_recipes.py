@@ -2,15 +2,14 @@
 
 import importlib
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import tokenyard as ty
-from helpers import assert_close
+from helpers import ROOT, assert_close
 
-PAGE = (Path(__file__).parents[2] / "docs" / "routing.md").read_text()
+PAGE = (ROOT / "docs" / "routing.md").read_text()
 RECIPES = dict(re.findall(r"^\| (.*?) \| `(route\(.*\))` \|$", PAGE, re.MULTILINE))
 GROUPED = {"n_routed_experts": 64, "n_group": 8, "topk_group": 3, "routed_scaling_factor": 2.5}
 ROUTERS = {
