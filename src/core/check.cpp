@@ -5,10 +5,26 @@
 namespace tokenyard::detail {
 namespace {
 
-constexpr std::array<std::string_view, 7> kDTypeNames = {
-    "raw bytes", "int32", "int64", "float16", "bfloat16", "float32", "float64"};
-
-std::string_view name_of(DType dtype) { return kDTypeNames.at(static_cast<size_t>(dtype)); }
+/// Empty for a value that is no DType.
+std::string_view name_of(DType dtype) {
+  switch (dtype) {
+    case DType::kByte:
+      return "raw bytes";
+    case DType::kInt32:
+      return "int32";
+    case DType::kInt64:
+      return "int64";
+    case DType::kFloat16:
+      return "float16";
+    case DType::kBFloat16:
+      return "bfloat16";
+    case DType::kFloat32:
+      return "float32";
+    case DType::kFloat64:
+      return "float64";
+  }
+  return "";
+}
 
 uintptr_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
@@ -34,7 +50,7 @@ int32_t Check::slots(int64_t num_tokens, int64_t k) const {
 }
 
 void Check::input(Name name, const ConstMatrix& matrix) const {
-  if (static_cast<size_t>(matrix.dtype) >= kDTypeNames.size()) {
+  if (name_of(matrix.dtype).empty()) {
     fail(name, " has the unknown dtype ", static_cast<int64_t>(matrix.dtype));
   }
   if (matrix.rows < 0 || matrix.cols < 0 || matrix.stride < 0) {
@@ -58,7 +74,7 @@ void Check::output(Name name, const ConstMatrix& matrix) const {
 void Check::floats(Name name, const ConstMatrix& matrix) const {
   input(name, matrix);
   const DType type = matrix.dtype;
-  if (type == DType::kByte || type == DType::kInt32 || type == DType::kInt64) {
+  if (!is_float(type)) {
     fail(name, " has dtype ", name_of(type), ", but must be float16, bfloat16, float32 or float64");
   }
 }

@@ -35,16 +35,60 @@ TOKENYARD_INLINE constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
-TOKENYARD_INLINE constexpr int64_t size_of(DType dtype) {
-  if (dtype == DType::kByte) return 1;
-  if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;
-  return dtype == DType::kInt32 || dtype == DType::kFloat32 ? 4 : 8;
+// A switch over an enum names every case and has no default, so that the build fails on a new one.
+
+constexpr int kNumDTypes = static_cast<int>(DType::kFloat64) + 1;
+
+constexpr uint32_t bytes_of(DType dtype) {
+  switch (dtype) {
+    case DType::kByte:
+      return 1;
+    case DType::kFloat16:
+    case DType::kBFloat16:
+      return 2;
+    case DType::kInt32:
+    case DType::kFloat32:
+      return 4;
+    case DType::kInt64:
+    case DType::kFloat64:
+      return 8;
+  }
+  return 0;
 }
 
-/// Calls visit(T{}) with the element type of a float dtype.
+/// Four bits for each dtype, which a kernel looks up without a branch.
+constexpr uint32_t kDTypeSizes = [] {
+  uint32_t sizes = 0;
+  for (int i = 0; i < kNumDTypes; ++i) sizes |= bytes_of(static_cast<DType>(i)) << 4 * i;
+  return sizes;
+}();
+static_assert(bytes_of(static_cast<DType>(kNumDTypes)) == 0, "kNumDTypes leaves a dtype out");
+
+TOKENYARD_INLINE constexpr int64_t size_of(DType dtype) {
+  return kDTypeSizes >> 4 * static_cast<int>(dtype) & 15;
+}
+
+constexpr bool is_float(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat16:
+    case DType::kBFloat16:
+    case DType::kFloat32:
+    case DType::kFloat64:
+      return true;
+    case DType::kByte:
+    case DType::kInt32:
+    case DType::kInt64:
+      break;
+  }
+  return false;
+}
+
+/// Calls visit(T{}) with the element type of a float dtype. Kernels branch here, and comparisons
+/// are quicker than a switch's jump table, so the assertion stands in for its check.
 TOKENYARD_CALLS_ANY
 template <class Visit>
 TOKENYARD_INLINE void visit_float(DType dtype, Visit&& visit) {
+  static_assert(kNumDTypes == 7, "a new float dtype needs a branch here");
   if (dtype == DType::kFloat32) {
     visit(float{});
   } else if (dtype == DType::kBFloat16) {

@@ -9,9 +9,8 @@
 
 namespace tokenyard::detail {
 
-/// Copies its input, for the bias and the padding of a plain grouped linear layer.
-constexpr auto kIdentity =
-    static_cast<Activation::Kind>(static_cast<int>(Activation::Kind::kRelu2) + 1);
+/// Stands for no activation at all, which is not a kind that a caller can ask for.
+constexpr auto kIdentity = static_cast<Activation::Kind>(255);
 
 constexpr Activation kNoActivation{.kind = kIdentity, .layout = Activation::Layout::kUngated};
 
@@ -56,9 +55,8 @@ class Formulas {
         return visit(Tag<Kind::kRelu>{});
       case Kind::kRelu2:
         return visit(Tag<Kind::kRelu2>{});
-      default:
-        return visit(Tag<kIdentity>{});
     }
+    visit(Tag<kIdentity>{});
   }
 
   /// `up` is not used if there is no gate. NaN passes through.
@@ -96,6 +94,7 @@ class Formulas {
       slope = zero + 1;
       return x;
     } else {
+      static_assert(kKind == Kind::kRelu || kKind == Kind::kRelu2, "this kind has no formula");
       const Value positive = x < zero ? zero : x;
       slope = kKind == Kind::kRelu2 ? positive + positive : x > zero ? zero + 1 : zero;
       return kKind == Kind::kRelu2 ? positive * positive : positive;

@@ -104,10 +104,10 @@ struct KeepJob {
 TOKENYARD_CALLS_ANY
 template <class Visit>
 TOKENYARD_INLINE void visit_mask(const ConstMatrix& mask, Visit&& visit) {
-  const bool is_float = mask.dtype >= DType::kFloat16;  // whose sign does not count
+  const bool has_sign_bit = is_float(mask.dtype);  // which does not count
   const auto as = [&](auto word) {
     using Word = decltype(word);
-    const auto counted = static_cast<Word>(static_cast<Word>(~word) >> (is_float ? 1 : 0));
+    const auto counted = static_cast<Word>(static_cast<Word>(~word) >> (has_sign_bit ? 1 : 0));
     visit([&mask, counted](int64_t token, int64_t expert) {
       return (row_of<Word>(mask, token)[expert] & counted) != 0;
     });

@@ -28,8 +28,14 @@ struct Weighing {
   float scale;
 
   [[nodiscard]] TOKENYARD_INLINE float score_of(float logit, SoftmaxSums sums) const {
-    if (score == Score::kSoftmax) return expf(logit - sums.max) / sums.total;
-    if (score == Score::kSigmoid) return sigmoid(logit);
+    switch (score) {
+      case Score::kSoftmax:
+        return expf(logit - sums.max) / sums.total;
+      case Score::kSigmoid:
+        return sigmoid(logit);
+      case Score::kSqrtSoftplus:
+        break;
+    }
     return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
   }
 
@@ -44,9 +50,17 @@ struct Weighing {
   [[nodiscard]] TOKENYARD_INLINE float own_gradient(float grad, float logit, float value, float sum,
                                                     float dot) const {
     if (value == 0) return 0;
-    const float slope = score == Score::kSoftmax   ? value
-                        : score == Score::kSigmoid ? value * sigmoid(-logit)
-                                                   : sigmoid(logit) / (2 * value);
+    float slope = value;
+    switch (score) {
+      case Score::kSoftmax:
+        break;
+      case Score::kSigmoid:
+        slope = value * sigmoid(-logit);
+        break;
+      case Score::kSqrtSoftplus:
+        slope = sigmoid(logit) / (2 * value);
+        break;
+    }
     return weight(slope, sum) * (renormalize ? grad - dot / (sum + kRenormalizeEpsilon) : grad);
   }
 
