@@ -1,5 +1,6 @@
-file(GLOB host_sources CONFIGURE_DEPENDS core/*.cpp cpu/*.cpp)
-file(GLOB kernel_sources CONFIGURE_DEPENDS cuda/*.cu)
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS core/*.cpp cpu/*.cpp)
+list(FILTER host_sources EXCLUDE REGEX /cpu/simd/[^/]*$)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS cuda/*.cu)
 
 # Everything but the CUDA back end. The tests link it with an emulated one too.
 add_library(tokenyard_host OBJECT ${host_sources})
@@ -40,7 +41,7 @@ target_include_directories(tokenyard PRIVATE .
 
 set(architectures "")
 if(TOKENYARD_HAS_CUDA)
-  target_sources(tokenyard PRIVATE ${kernel_sources} cuda/status.cpp)
+  target_sources(tokenyard PRIVATE ${kernel_sources} cuda/runtime/status.cpp)
   target_link_libraries(tokenyard PRIVATE CUDA::cudart_static)
   set(architectures ${CMAKE_CUDA_ARCHITECTURES})
   if(architectures STREQUAL "native")
@@ -49,7 +50,7 @@ if(TOKENYARD_HAS_CUDA)
   list(TRANSFORM architectures REPLACE "-(real|virtual)" "")
   list(JOIN architectures "," architectures)
 else()
-  target_sources(tokenyard PRIVATE cuda/absent.cpp)
+  target_sources(tokenyard PRIVATE cuda/runtime/absent.cpp)
 endif()
 set_source_files_properties(core/build_info.cpp PROPERTIES COMPILE_DEFINITIONS
   "TOKENYARD_VERSION=\"${PROJECT_VERSION}\";TOKENYARD_CUDA_ARCHITECTURES=\"${architectures}\"")

@@ -1,19 +1,23 @@
 """tokenyard moves tokens to their experts and back in Mixture-of-Experts models."""
 
-# _library comes first: it says so plainly if torch is too old for the rest.
-from tokenyard import _library, compat, distributed, hf, nn, reference
-from tokenyard._activation import Activation
-from tokenyard._balance import balance_loss, update_bias_, z_loss
-from tokenyard._fp8 import dispatch_fp8
-from tokenyard._layer import expert_mlp
-from tokenyard._library import build_info
-from tokenyard._linear import grouped_linear
-from tokenyard._movement import combine, dispatch
-from tokenyard._plan import Plan, plan, plan_from_mask
-from tokenyard._route import route
-from tokenyard._scatter import scatter_combine
+# The library comes first: it says so plainly if torch is too old for the rest.
+from tokenyard._runtime.library import build_info  # isort: skip
 
-__version__ = _library.build_info()["version"]
+from tokenyard import compat, distributed, hf, nn, reference
+from tokenyard._experts.activation import Activation
+from tokenyard._experts.layer import expert_mlp
+from tokenyard._experts.linear import grouped_linear
+from tokenyard._ops.balance import balance_loss, update_bias_, z_loss
+from tokenyard._ops.fp8 import dispatch_fp8
+from tokenyard._ops.movement import combine, dispatch
+from tokenyard._ops.plan import Plan, plan, plan_from_mask
+from tokenyard._ops.route import route
+from tokenyard._ops.scatter import scatter_combine
+from tokenyard._runtime import pickles
+
+pickles.keep_old_names()
+
+__version__ = build_info()["version"]
 
 __all__ = [
     "Activation",

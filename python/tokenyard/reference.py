@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenyard._activation import SWIGLU, Activation, AnyActivation
-from tokenyard._plan import Plan, Priority, count_rows
-from tokenyard._route import Score
+from tokenyard._experts.activation import SWIGLU, Activation, AnyActivation
+from tokenyard._ops.plan import Plan, Priority, count_rows
+from tokenyard._ops.route import Score
 
 __all__ = [
     "activate",
@@ -105,13 +105,13 @@ def plan(
     offsets = functional.pad(((sizes + align - 1) // align * align).cumsum(0), (1, 0))
     ranks = torch.arange(len(slots), device=ids.device) - (demand.cumsum(0) - demand)[ids[slots]]
     kept = ranks < counts[ids[slots]]
-    slots, seats = slots[kept], (offsets[ids[slots]] + ranks)[kept]
+    slots, planned = slots[kept], (offsets[ids[slots]] + ranks)[kept]
     if isinstance(priority, Tensor):
         slots = slots[(ids[slots] * len(ids) + slots).argsort()]
 
-    rows = torch.full_like(ids, -1).index_put((slots,), seats).view(expert_ids.shape)
+    rows = torch.full_like(ids, -1).index_put((slots,), planned).view(expert_ids.shape)
     num_rows = count_rows(len(ids), num_experts, capacity, align)
-    sources = ids.new_full((num_rows,), -1).index_put((seats,), slots)
+    sources = ids.new_full((num_rows,), -1).index_put((planned,), slots)
     return Plan(*(tensor.int() for tensor in (rows, sources, counts, offsets, demand)))
 
 
@@ -171,10 +171,10 @@ def combine(
     rows: Tensor, plan: Plan, weights: Tensor | None = None, *, add: Tensor | None = None
 ) -> Tensor:
     """See `tokenyard.combine`."""
-    slots, tokens, seats = _live_slots(plan)
+    slots, tokens, planned = _live_slots(plan)
     gates = None if weights is None else weights.flatten()[slots]
     leading = plan.rows.shape[:-1]
-    out = scatter_combine(_widen(rows[seats]), tokens, gates, leading.numel())
+    out = scatter_combine(_widen(rows[planned]), tokens, gates, leading.numel())
     if add is not None:
         out = out + add.reshape(out.shape).to(out.dtype)
     return out.to(rows.dtype).view(*leading, rows.shape[-1])
@@ -236,11 +236,11 @@ def expert_mlp(
     add: Tensor | None = None,
 ) -> Tensor:
     """See `tokenyard.expert_mlp`."""
-    seats = routing if isinstance(routing, Plan) else plan(routing, len(w_up))
-    pre = grouped_linear(dispatch(x, seats), w_up, seats, b_up)
+    planned = routing if isinstance(routing, Plan) else plan(routing, len(w_up))
+    pre = grouped_linear(dispatch(x, planned), w_up, planned, b_up)
     rows = activate(pre, activation) if isinstance(activation, Activation) else activation(pre)
     return (
-        combine(grouped_linear(rows, w_down, seats, b_down), seats, weights, add=add)
+        combine(grouped_linear(rows, w_down, planned, b_down), planned, weights, add=add)
         .view(x.shape)
         .to(x.dtype)
     )

@@ -6,11 +6,12 @@
 #include <cstdint>
 
 #include "core/arena.h"
-#include "core/decode_jobs.h"
-#include "core/jobs.h"
-#include "core/layer_jobs.h"
-#include "core/quantize.h"
-#include "core/routing.h"
+#include "core/compat/jobs.h"
+#include "core/experts/activate_job.h"
+#include "core/gemm/stream_job.h"
+#include "core/move/fp8_job.h"
+#include "core/move/jobs.h"
+#include "core/route/job.h"
 #include "tokenyard/device.h"
 
 namespace tokenyard::detail::backend {
@@ -39,8 +40,8 @@ void route_backward(const Cuda&, const RouteBackwardJob& job);
 void spread(const Cpu&, const SpreadJob& job);
 void spread(const Cuda&, const SpreadJob& job);
 
-void quantize(const Cpu&, const QuantizeJob& job);
-void quantize(const Cuda&, const QuantizeJob& job);
+void spread_fp8(const Cpu&, const SpreadFp8Job& job);
+void spread_fp8(const Cuda&, const SpreadFp8Job& job);
 
 void reduce(const Cpu&, const ReduceJob& job, const Routes& routes);
 void reduce(const Cuda&, const ReduceJob& job, const Routes& routes);
@@ -57,8 +58,8 @@ void activate_backward(const Cuda&, const ActivateJob& job);
 void zero_empty_experts(const Cpu&, const int32_t* offsets, const Matrix& per_expert);
 void zero_empty_experts(const Cuda&, const int32_t* offsets, const Matrix& per_expert);
 
-void product(const Cpu&, const ProductJob& job);
-void product(const Cuda&, const ProductJob& job);
+void stream(const Cpu&, const StreamJob& job);
+void stream(const Cuda&, const StreamJob& job);
 
 size_t cumsum_bytes(const Cpu&, int64_t rows, int64_t cols);
 size_t cumsum_bytes(const Cuda&, int64_t rows, int64_t cols);

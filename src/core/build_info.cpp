@@ -1,6 +1,6 @@
 #include "tokenyard/build_info.h"
 
-#include "cpu/isa.h"
+#include "cpu/runtime/isa.h"
 
 namespace tokenyard {
 

@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "core/arena.h"
-#include "core/jobs.h"
+#include "core/plan/jobs.h"
 #include "tokenyard/activation.h"
 #include "tokenyard/detail/error.h"
 #include "tokenyard/plan.h"

@@ -91,7 +91,7 @@ Shape shape_of(const Tensor& tensor) {
 
 Shape leading(Shape shape) { return shape.first(shape.empty() ? 0 : shape.size() - 1); }
 
-int64_t product(Shape shape) {
+int64_t count_of(Shape shape) {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
 }
 
@@ -143,8 +143,8 @@ ConstMatrix Call::view(Name name, const Tensor& tensor, size_t trailing) {
   if (sizes.empty()) fail(name, " is a scalar, but must have at least one dimension");
   const Shape strides(tensor.strides().data(), sizes.size());
   const size_t split = sizes.size() - trailing;
-  const int64_t rows = product(sizes.first(split));
-  const int64_t cols = product(sizes.subspan(split));
+  const int64_t rows = count_of(sizes.first(split));
+  const int64_t cols = count_of(sizes.subspan(split));
   const int32_t dtype = dtype_of(tensor);
   if (rows == 0 || cols == 0) return make_matrix(nullptr, dtype, rows, cols, cols);
 
@@ -253,7 +253,7 @@ Output Call::empty(Shape shape, int32_t dtype) const {
                                              " Could not allocate a tensor of shape ", shape, "."));
   }
   const Tensor tensor(handle);
-  return {tensor, make_matrix(tensor.mutable_data_ptr(), dtype, product(leading(shape)),
+  return {tensor, make_matrix(tensor.mutable_data_ptr(), dtype, count_of(leading(shape)),
                               shape.back(), shape.back())};
 }
 

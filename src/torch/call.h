@@ -24,7 +24,7 @@ using Name = std::string_view;
 Shape shape_of(const Tensor& tensor);
 /// All but the last dimension.
 Shape leading(Shape shape);
-int64_t product(Shape shape);
+int64_t count_of(Shape shape);
 /// `shape` with another last dimension.
 std::vector<int64_t> with_last(Shape shape, int64_t last);
 /// torch's code for a tensor's dtype.

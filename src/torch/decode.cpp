@@ -1,6 +1,6 @@
 #include <array>
 
-#include "layer.h"
+#include "activation.h"
 #include "operators.h"
 #include "plans.h"
 

@@ -10,7 +10,7 @@
 namespace tokenyard::binding {
 
 /// Calls `Function` from torch's stack. Which Python type a C++ exception becomes varies between
-/// torch's releases, so the text names it, and python/tokenyard/_library.py reads that.
+/// torch's releases, so the text names it, and python/tokenyard/_runtime/library.py reads that.
 template <auto Function>
 void boxed(StableIValue* stack, uint64_t num_arguments, uint64_t num_results) {
   try {

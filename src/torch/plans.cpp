@@ -83,7 +83,7 @@ Plan plan_view(Call& call, const Tensor& rows, const Tensor& sources) {
   call.expect_dimensions("plan.sources", sources, 1);
   Plan view{.rows = call.array("plan.rows", rows), .sources = call.array("plan.sources", sources)};
   const Shape slots = shape_of(rows);
-  view.num_tokens = product(leading(slots));
+  view.num_tokens = count_of(leading(slots));
   view.k = slots.back();
   return view;
 }
@@ -92,7 +92,7 @@ void expect_tokens(const Call& call, Name name, const Tensor& tensor, const Tens
   const Shape given = leading(shape_of(tensor));
   const Shape planned = leading(shape_of(plan_rows));
   const bool one_is_flat = given.size() <= 1 || planned.size() <= 1;
-  if (one_is_flat ? product(given) != product(planned) : !std::ranges::equal(given, planned)) {
+  if (one_is_flat ? count_of(given) != count_of(planned) : !std::ranges::equal(given, planned)) {
     call.fail(name, " has shape ", shape_of(tensor), ", but the plan has ", planned, " tokens");
   }
 }

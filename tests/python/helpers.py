@@ -30,7 +30,7 @@ def assert_close(actual, expected, tolerance=None):
 
 
 def assert_layer_close(actual, expected, dtype=None):
-    """A few roundings over the whole, and no line far off, so a scale of 1.01 or a bad tile fails."""
+    """A few roundings over the whole and no line far off: a scale of 1.01 or a bad tile fails."""
     limit = LAYER_TOLERANCE[dtype or actual.dtype]
     assert actual.shape == expected.shape
     errors, sizes = (actual.double() - expected).norm(dim=-1), expected.norm(dim=-1)

@@ -17,11 +17,13 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize(
-    "path", [p for p in SOURCES if ">>>" in p.read_text()], ids=lambda p: p.name
+    "path",
+    [p for p in SOURCES if ">>>" in p.read_text()],
+    ids=lambda p: f"{p.parent.name}/{p.name}",
 )
 def test_docstring_examples(path):
     module = importlib.import_module(
-        ".".join(path.relative_to(ROOT / "python").with_suffix("").parts)
+        ".".join(path.relative_to(ROOT / "python").with_suffix("").parts).removesuffix(".__init__")
     )
     result = doctest.testmod(module, extraglobs={"torch": torch, "tokenyard": tokenyard})
     assert result.attempted and not result.failed

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenyard import _checks
-from tokenyard._movement import combine_op, dispatch_op, dispatch_slots
-from tokenyard._operator import bind
-from tokenyard._plan import Plan, plan_from_mask
+from tokenyard._ops.movement import combine_op, dispatch_op, dispatch_slots
+from tokenyard._ops.plan import Plan, plan_from_mask
+from tokenyard._runtime import checks
+from tokenyard._runtime.operator import bind
 
 
 def _fake_seats(mask: Tensor | None, dest_idx: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
@@ -29,26 +29,26 @@ _plan_from_chunks = bind("plan_from_chunks", _fake_chunks)
 
 
 def check_rows(op: str, name: str, value: Any) -> None:
-    _checks.dimensions(op, name, value, "rows", "hidden")
+    checks.dimensions(op, name, value, "rows", "hidden")
     if type(value) is not Tensor and any("Quantized" in c.__name__ for c in type(value).__mro__):
-        raise _checks.wrong_type(op, name, value, "a plain tensor: dequantize it first")
+        raise checks.wrong_type(op, name, value, "a plain tensor: dequantize it first")
 
 
 def check_routing(op: str, name: str, tokens: Any, routing_map: Any, probs: Any) -> None:
     check_rows(op, name, tokens)
-    _checks.dimensions(op, "routing_map", routing_map, "tokens", "experts")
-    _checks.like(
+    checks.dimensions(op, "routing_map", routing_map, "tokens", "experts")
+    checks.like(
         op, "routing_map", routing_map, (tokens.shape[0], routing_map.shape[1]), name, tokens
     )
     if probs is not None:
-        _checks.like(op, "probs", probs, routing_map.shape, "routing_map", routing_map)
+        checks.like(op, "probs", probs, routing_map.shape, "routing_map", routing_map)
 
 
 def mask_plan(op: str, routing_map: Tensor, num_out_tokens: Any) -> Plan:
     """Without a number of rows, it waits for the device to count them."""
     if num_out_tokens is None:
         num_out_tokens = routing_map.count_nonzero().item()
-    return plan_from_mask(routing_map, _checks.integer(op, "num_out_tokens", num_out_tokens))
+    return plan_from_mask(routing_map, checks.integer(op, "num_out_tokens", num_out_tokens))
 
 
 def move_probs(probs: Tensor, rows: Tensor, sources: Tensor) -> Tensor:
@@ -83,19 +83,19 @@ def permute_and_pad(
     align_size: int,
 ) -> tuple[Tensor, Any, Tensor, Tensor | None, Tensor]:
     """Waits for the device, as the number of rows depends on the counts."""
-    align = _checks.integer(op, "align_size", align_size, 1)
-    _checks.dimensions(op, "tokens_per_expert", tokens_per_expert, "experts")
+    align = checks.integer(op, "align_size", align_size, 1)
+    checks.dimensions(op, "tokens_per_expert", tokens_per_expert, "experts")
     counts = tokens_per_expert.long().tolist()
     padded = [count + -count % align for count in counts]
-    seats = plan_from_mask(routing_map, max(sum(padded), 0))
-    if (demand := seats.demand.tolist()) != counts:
+    planned = plan_from_mask(routing_map, max(sum(padded), 0))
+    if (demand := planned.demand.tolist()) != counts:
         raise ValueError(f"{op}: tokens_per_expert is {counts}, but routing_map has {demand}")
     sizes = torch.tensor(padded, device=tokens.device)
     if padded == counts:
-        return *move(tokens, probs, seats.rows, seats.sources), seats.rows, None, sizes
-    pad_offsets = sizes.cumsum(0) - sizes - seats.offsets[:-1]
-    moved = move(tokens, probs, *_seats(seats.rows, sum(padded), pad_offsets))
-    return *moved, seats.rows, pad_offsets, sizes
+        return *move(tokens, probs, planned.rows, planned.sources), planned.rows, None, sizes
+    pad_offsets = sizes.cumsum(0) - sizes - planned.offsets[:-1]
+    moved = move(tokens, probs, *_seats(planned.rows, sum(padded), pad_offsets))
+    return *moved, planned.rows, pad_offsets, sizes
 
 
 def check_restore_shape(op: str, restore_shape: Any, num_tokens: int, rows: Tensor) -> None:
@@ -115,18 +115,18 @@ def unpermute(
     restore_shape: Any,
     pad_offsets: Tensor | None,
 ) -> Tensor:
-    _checks.dimensions(op, map_name, row_map, "tokens", "choices")
+    checks.dimensions(op, map_name, row_map, "tokens", "choices")
     if row_map.dtype != torch.int32 or row_map.device != rows.device:
         raise ValueError(
-            f"{op}: {map_name} is {_checks.describe(row_map)} on {row_map.device}, but must be "
+            f"{op}: {map_name} is {checks.describe(row_map)} on {row_map.device}, but must be "
             f"what tokenyard's permutation returned on {rows.device}"
         )
     if restore_shape is not None:
         check_restore_shape(op, restore_shape, row_map.shape[0], rows)
     if probs is not None:
-        _checks.like(op, "probs", probs, row_map.shape, map_name, row_map)
+        checks.like(op, "probs", probs, row_map.shape, map_name, row_map)
     if pad_offsets is not None:
-        _checks.like(op, "pad_offsets", pad_offsets, row_map.shape[1:], map_name, row_map)
+        checks.like(op, "pad_offsets", pad_offsets, row_map.shape[1:], map_name, row_map)
     out: Tensor = combine_op(rows, *_seats(row_map, rows.shape[0], pad_offsets), probs, None)
     return out
 
@@ -135,12 +135,12 @@ def sort_chunks(
     op: str, rows: Tensor, probs: Tensor | None, sizes: Tensor, order_name: str, order: Tensor
 ) -> tuple[Tensor, Any]:
     """Sizes and an order on the host are checked. On a GPU, that would mean waiting for it."""
-    _checks.dimensions(op, "split_sizes", sizes, "chunks")
-    _checks.dimensions(op, order_name, order, "chunks")
+    checks.dimensions(op, "split_sizes", sizes, "chunks")
+    checks.dimensions(op, order_name, order, "chunks")
     if sizes.shape != order.shape:
         raise ValueError(f"{op}: {order_name} has {len(order)} places for {len(sizes)} chunks")
     if probs is not None:
-        _checks.like(op, "probs", probs, rows.shape[:1], "the rows", rows)
+        checks.like(op, "probs", probs, rows.shape[:1], "the rows", rows)
     if not torch.compiler.is_compiling():
         if sizes.is_cpu and (
             sum(listed := sizes.tolist()) != len(rows) or min(listed, default=0) < 0

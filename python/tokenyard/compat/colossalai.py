@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenyard import _checks
-from tokenyard._movement import combine_backward_op, combine_op, dispatch_op
-from tokenyard._operator import bind
-from tokenyard._scores import pick_scores, place_scores
+from tokenyard._ops.movement import combine_backward_op, combine_op, dispatch_op
+from tokenyard._ops.scores import pick_scores, place_scores
+from tokenyard._runtime import checks
+from tokenyard._runtime.operator import bind
 from tokenyard.compat._permutation import plan_from_seats
 
 __all__ = [
@@ -36,8 +36,8 @@ _cumsum_sub_one = bind("cumsum_sub_one", lambda mask: mask.new_empty(mask.shape)
 
 def _expect(op: str, name: str, value: Tensor, **sizes: int) -> None:
     """Checks a tensor against the sizes that the caller stated."""
-    _checks.tensor(op, name, value)
-    expected = [_checks.integer(op, key, size) for key, size in sizes.items()]
+    checks.tensor(op, name, value)
+    expected = [checks.integer(op, key, size) for key, size in sizes.items()]
     if list(value.shape) != expected:
         names = ", ".join(sizes)
         raise ValueError(f"{op}: {name} has shape {list(value.shape)}, but [{names}] is {expected}")
@@ -45,18 +45,18 @@ def _expect(op: str, name: str, value: Tensor, **sizes: int) -> None:
 
 def _seats(op: str, s: int, ec: int, mask: Tensor, dest_idx: Tensor) -> tuple[Tensor, Tensor]:
     """A plan's rows and sources."""
-    _checks.tensor(op, "mask", mask)
+    checks.tensor(op, "mask", mask)
     _expect(op, "mask", mask, k=mask.shape[0] if mask.dim() else 1, s=s)
     _expect(op, "dest_idx", dest_idx, k=mask.shape[0], s=s)
     if mask.dtype not in (torch.int32, torch.int64):
         mask = (mask != 0).int()
-    seats: tuple[Tensor, Tensor] = plan_from_seats(mask, dest_idx, _checks.integer(op, "ec", ec))
+    seats: tuple[Tensor, Tensor] = plan_from_seats(mask, dest_idx, checks.integer(op, "ec", ec))
     return seats
 
 
 def _rows(op: str, name: str, value: Tensor, ec: int, h: int) -> Tensor:
     """Expert rows as `[ec, h]`. They may come as `[e, c, h]`."""
-    _checks.tensor(op, name, value)
+    checks.tensor(op, name, value)
     rows = value.flatten(0, 1) if value.dim() == 3 else value
     _expect(op, name, rows, ec=ec, h=h)
     return rows
@@ -95,7 +95,7 @@ def combine_forward(
     """Sums each token's rows of `expert_tokens` `[ec, h]`, weighted by `logits` `[s, e]`."""
     op = "combine_forward"
     _expect(op, "logits", logits, s=s, e=e)
-    rows = _rows(op, "expert_tokens", expert_tokens, e * _checks.integer(op, "c", c), h)
+    rows = _rows(op, "expert_tokens", expert_tokens, e * checks.integer(op, "c", c), h)
     seats = _seats(op, s, e * c, mask, dest_idx)
     out: Tensor = combine_op(rows, *seats, pick_scores(logits, *seats, c), None)
     return out
@@ -116,7 +116,7 @@ def combine_backward(
     op = "combine_backward"
     _expect(op, "tokens_grad", tokens_grad, s=s, h=h)
     _expect(op, "logits", logits, s=s, e=e)
-    rows = _rows(op, "expert_tokens", expert_tokens, e * _checks.integer(op, "c", c), h)
+    rows = _rows(op, "expert_tokens", expert_tokens, e * checks.integer(op, "c", c), h)
     seats = _seats(op, s, e * c, mask, dest_idx)
     weights = pick_scores(logits, *seats, c)
     grad_rows, grad_weights = combine_backward_op(tokens_grad, rows, *seats, weights, True)
@@ -129,7 +129,7 @@ def cumsum_sub_one(mask: Tensor) -> Tensor:
     >>> cumsum_sub_one(torch.tensor([[1, 0], [1, 1]])).tolist()
     [[0, -1], [1, 0]]
     """
-    _checks.tensor("cumsum_sub_one", "mask", mask)
+    checks.tensor("cumsum_sub_one", "mask", mask)
     if mask.is_floating_point() or mask.is_complex():
         raise TypeError(f"cumsum_sub_one: mask has dtype {mask.dtype}, but must be bool or integer")
     ranks: Tensor = _cumsum_sub_one(mask.int())
@@ -147,7 +147,7 @@ class MoeDispatch:
     @staticmethod
     def apply(tokens: Tensor, mask: Tensor, dest_idx: Tensor, ec: int) -> Tensor:
         """Tokens `[s, h]` give rows `[ec, h]`."""
-        _checks.dimensions("MoeDispatch", "tokens", tokens, "s", "h")
+        checks.dimensions("MoeDispatch", "tokens", tokens, "s", "h")
         s, h = tokens.shape
         return dispatch_forward(s, ec, h, tokens, mask, dest_idx)
 
@@ -161,10 +161,10 @@ class MoeCombine:
     ) -> Tensor:
         """Rows `[ec, h]` and logits `[s, e]` give tokens `[s, h]`."""
         op = "MoeCombine"
-        _checks.dimensions(op, "logits", logits, "s", "e")
+        checks.dimensions(op, "logits", logits, "s", "e")
         s, e = logits.shape
-        _checks.tensor(op, "expert_tokens", expert_tokens)
-        if e == 0 or _checks.integer(op, "ec", ec) % e != 0:
+        checks.tensor(op, "expert_tokens", expert_tokens)
+        if e == 0 or checks.integer(op, "ec", ec) % e != 0:
             raise ValueError(f"{op}: ec is {ec}, but must be a multiple of the {e} experts")
         h = expert_tokens.shape[-1] if expert_tokens.dim() else 0
         return combine_forward(s, e, ec // e, h, expert_tokens, logits, mask, dest_idx)

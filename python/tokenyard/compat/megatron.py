@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenyard import _checks
-from tokenyard._plan import plan_from_mask
-from tokenyard._scatter import scatter_combine
+from tokenyard._ops.plan import plan_from_mask
+from tokenyard._ops.scatter import scatter_combine
+from tokenyard._runtime import checks
 from tokenyard.compat import _permutation, transformer_engine
 
 __all__ = ["install", "permute", "sort_chunks_by_idxs", "unpermute"]
@@ -43,10 +43,10 @@ def _refuse_batch_invariance(op: str, name: str, is_asked: bool) -> None:
 def _padded_with_tokens(routing_map: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
     """A plan's rows and sources, where each expert fills up with tokens that are not its own."""
     routed = routing_map.bool()
-    seats = plan_from_mask(torch.cat([routed, ~routed]), capacity=capacity)
+    planned = plan_from_mask(torch.cat([routed, ~routed]), capacity=capacity)
     slots = routed.numel()
-    rows = torch.maximum(seats.rows[: routed.shape[0]], seats.rows[routed.shape[0] :])
-    return rows, seats.sources.where(seats.sources < slots, seats.sources - slots)
+    rows = torch.maximum(planned.rows[: routed.shape[0]], planned.rows[routed.shape[0] :])
+    return rows, planned.sources.where(planned.sources < slots, planned.sources - slots)
 
 
 def permute(
@@ -91,9 +91,9 @@ def permute(
         op, "return_batch_invariant_inverse_map", return_batch_invariant_inverse_map
     )
     _permutation.check_routing(op, "tokens", tokens, routing_map, probs)
-    num_experts = _checks.integer(op, "the number of experts", routing_map.shape[1], 1)
+    num_experts = checks.integer(op, "the number of experts", routing_map.shape[1], 1)
     drops = drop_and_pad and num_out_tokens is not None
-    aligns = _checks.integer(op, "align_size", align_size, -1) > 0 and fused
+    aligns = checks.integer(op, "align_size", align_size, -1) > 0 and fused
     if aligns and probs is not None and tokens_per_expert is not None:
         if drops:
             raise ValueError(f"{op}: align_size cannot be combined with drop_and_pad")
@@ -101,7 +101,7 @@ def permute(
             op, tokens, probs, routing_map, tokens_per_expert, align_size
         )
     if drops:
-        capacity = _checks.integer(op, "num_out_tokens", num_out_tokens) // num_experts
+        capacity = checks.integer(op, "num_out_tokens", num_out_tokens) // num_experts
         rows, sources = _padded_with_tokens(routing_map, capacity)
     else:
         rows, sources = _permutation.mask_plan(op, routing_map, num_out_tokens)[:2]
@@ -114,8 +114,8 @@ def permute(
 def _row_probs(probs: Tensor, routing_map: Tensor, indices: Tensor, drop_and_pad: bool) -> Tensor:
     num_tokens, num_experts = probs.shape
     if not drop_and_pad:
-        seats = plan_from_mask(routing_map, indices.shape[0])
-        return _permutation.move_probs(probs, seats.rows, seats.sources)
+        planned = plan_from_mask(routing_map, indices.shape[0])
+        return _permutation.move_probs(probs, planned.rows, planned.sources)
     if num_experts == 0 or indices.shape[0] % num_experts != 0:
         raise ValueError(
             f"unpermute: drop_and_pad cannot share {len(indices)} rows among {num_experts} experts"
@@ -156,7 +156,7 @@ def unpermute(
     _refuse_batch_invariance(op, "ep_invariant_combine", ep_invariant_combine)
     rows = permuted_tokens
     _permutation.check_rows(op, "permuted_tokens", rows)
-    _checks.tensor(op, "sorted_indices", sorted_indices)
+    checks.tensor(op, "sorted_indices", sorted_indices)
     if fused and sorted_indices.dim() != 1:
         return _permutation.unpermute(
             op, rows, "sorted_indices", sorted_indices, probs, restore_shape, pad_offsets
@@ -165,16 +165,16 @@ def unpermute(
         raise ValueError(
             f"{op}: pad_offsets needs fused=True, and the map that permute gave with it"
         )
-    _checks.like(op, "sorted_indices", sorted_indices, rows.shape[:1], "permuted_tokens", rows)
+    checks.like(op, "sorted_indices", sorted_indices, rows.shape[:1], "permuted_tokens", rows)
     num_tokens = restore_shape[0] if len(restore_shape) else 0
     _permutation.check_restore_shape(op, restore_shape, num_tokens, rows)
     gates = None
     if probs is not None:
         if routing_map is None:
             raise ValueError(f"{op}: probs needs routing_map, but that is None")
-        _checks.dimensions(op, "probs", probs, "tokens", "experts")
-        _checks.like(op, "probs", probs, (num_tokens, probs.shape[1]), "permuted_tokens", rows)
-        _checks.like(op, "routing_map", routing_map, probs.shape, "probs", probs)
+        checks.dimensions(op, "probs", probs, "tokens", "experts")
+        checks.like(op, "probs", probs, (num_tokens, probs.shape[1]), "permuted_tokens", rows)
+        checks.like(op, "routing_map", routing_map, probs.shape, "probs", probs)
         gates = _row_probs(probs, routing_map, sorted_indices, drop_and_pad)
     return scatter_combine(rows, sorted_indices, gates, num_tokens)
 
@@ -192,8 +192,8 @@ def sort_chunks_by_idxs(
     """
     op = "sort_chunks_by_idxs"
     _permutation.check_rows(op, "input", input)
-    _checks.tensor(op, "split_sizes", split_sizes)
-    _checks.tensor(op, "sorted_idxs", sorted_idxs)
+    checks.tensor(op, "split_sizes", split_sizes)
+    checks.tensor(op, "sorted_idxs", sorted_idxs)
     if not fused:
         split_sizes, sorted_idxs = split_sizes.cpu(), sorted_idxs.cpu()
     return _permutation.sort_chunks(op, input, probs, split_sizes, "sorted_idxs", sorted_idxs)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.nn import functional
 
-from tokenyard import _checks
-from tokenyard._movement import dispatch_op
-from tokenyard._plan import MAX_EXPERTS, plan
+from tokenyard._ops.movement import dispatch_op
+from tokenyard._ops.plan import MAX_EXPERTS, plan
+from tokenyard._runtime import checks
 from tokenyard.compat import _permutation
 
 __all__ = [
@@ -26,7 +26,7 @@ _MAP_TYPES = ("mask", "index")
 
 
 def _stated(op: str, num_out_tokens: int) -> int | None:
-    number = _checks.integer(op, "num_out_tokens", num_out_tokens, -1)
+    number = checks.integer(op, "num_out_tokens", num_out_tokens, -1)
     return None if number == -1 else number
 
 
@@ -52,8 +52,8 @@ def moe_permute(
     ([[2.0], [1.0], [2.0]], [[1.0], [4.0]])
     """
     op = "moe_permute"
-    _checks.one_of(op, "map_type", map_type, _MAP_TYPES)
-    _checks.integer(op, "max_token_num", max_token_num, -1)
+    checks.one_of(op, "map_type", map_type, _MAP_TYPES)
+    checks.integer(op, "max_token_num", max_token_num, -1)
     _permutation.check_routing(op, "inp", inp, routing_map, None)
     num_rows = _stated(op, num_out_tokens)
     if map_type == "mask":
@@ -71,10 +71,10 @@ def moe_permute_with_probs(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`moe_permute` by a mask. Returns the rows, their `probs` `[R]` and a `row_id_map`."""
     op = "moe_permute_with_probs"
-    _checks.tensor(op, "probs", probs)
+    checks.tensor(op, "probs", probs)
     _permutation.check_routing(op, "inp", inp, routing_map, probs)
-    seats = _permutation.mask_plan(op, routing_map, _stated(op, num_out_tokens))
-    return *_permutation.move(inp, probs, seats.rows, seats.sources), seats.rows
+    planned = _permutation.mask_plan(op, routing_map, _stated(op, num_out_tokens))
+    return *_permutation.move(inp, probs, planned.rows, planned.sources), planned.rows
 
 
 def moe_permute_and_pad_with_probs(
@@ -86,7 +86,7 @@ def moe_permute_and_pad_with_probs(
     that `moe_unpermute` needs (None if nothing was padded), and the padded counts `[E]`.
     """
     op = "moe_permute_and_pad_with_probs"
-    _checks.tensor(op, "probs", probs)
+    checks.tensor(op, "probs", probs)
     _permutation.check_routing(op, "inp", inp, routing_map, probs)
     return _permutation.permute_and_pad(op, inp, probs, routing_map, tokens_per_expert, align_size)
 
@@ -112,7 +112,7 @@ def moe_unpermute(
         pad_offsets: from `moe_permute_and_pad_with_probs`.
     """
     op = "moe_unpermute"
-    _checks.one_of(op, "map_type", map_type, _MAP_TYPES)
+    checks.one_of(op, "map_type", map_type, _MAP_TYPES)
     _permutation.check_rows(op, "inp", inp)
     if probs is not None and merging_probs is not None:
         raise ValueError(f"{op}: probs is the older name of merging_probs, but both were given")
@@ -140,5 +140,5 @@ def moe_sort_chunks_by_index_with_probs(
     """`moe_sort_chunks_by_index` of the rows, and of their `probs` `[R]`."""
     op = "moe_sort_chunks_by_index_with_probs"
     _permutation.check_rows(op, "inp", inp)
-    _checks.tensor(op, "probs", probs)
+    checks.tensor(op, "probs", probs)
     return _permutation.sort_chunks(op, inp, probs, split_sizes, "sorted_index", sorted_index)

@@ -1,7 +1,7 @@
 // The activation's loops. kernels.h says what each one does.
 #pragma once
 
-#include "core/formulas.h"
+#include "core/experts/formulas.h"
 #include "cpu/simd/kernels.h"
 #include "cpu/simd/math.h"
 

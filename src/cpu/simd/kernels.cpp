@@ -3,9 +3,9 @@
 #include "cpu/simd/activation.h"
 #include "cpu/simd/floats.h"
 #include "cpu/simd/fp8.h"
-#include "cpu/simd/products.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/scores.h"
+#include "cpu/simd/stream.h"
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 

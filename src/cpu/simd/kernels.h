@@ -31,7 +31,7 @@ struct SumArgs {
 };
 
 /// out[i][o] = the dot product of in[i] with output o's weights.
-struct ProductArgs {
+struct StreamArgs {
   static constexpr int kMostInputs = 8;
 
   const void* weight;
@@ -57,8 +57,8 @@ struct RowKernels {
   void (*to_floats)(const void* row, float* out, int64_t width);
   void (*from_floats)(const float* in, void* row, int64_t width);
   /// For [out, in] and for [in, out] weights. Null for float64.
-  void (*multiply)(const ProductArgs& args) = nullptr;
-  void (*multiply_transposed)(const ProductArgs& args) = nullptr;
+  void (*multiply)(const StreamArgs& args) = nullptr;
+  void (*multiply_transposed)(const StreamArgs& args) = nullptr;
 };
 
 struct Kernels {

@@ -1,0 +1,1 @@
+"""Routing, planning and movement."""

@@ -1,0 +1,1 @@
+"""Loading the compiled library, and calling its operators."""

@@ -1,0 +1,157 @@
+"""The collectives of expert parallelism. All ranks make the same ones, in the same order."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tokenyard._runtime import checks
+
+
+def group_size(op: str, group: Any) -> int:
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise checks.wrong_type(op, "group", group, "a ProcessGroup that this rank belongs to")
+    return int(group.size())
+
+
+def _backends(group: Any) -> dict[str, str]:
+    """The group's back end for each type of device."""
+    return dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
+
+
+def compares_arguments(group: Any, device: torch.device, capacity: object) -> bool:
+    """Whether a call starts by swapping numbers. With a capacity, only gloo can without a wait."""
+    return not torch.compiler.is_compiling() and (
+        capacity is None or _backends(group).get(device.type) == "gloo"
+    )
+
+
+class Terms(NamedTuple):
+    """What all ranks must agree on."""
+
+    local_experts: int = 0
+    hidden: int = 0
+    dtype: int = 0
+    k: int = 0
+    capacity: int = 0
+
+
+_TERM_NAMES = (
+    "the number of local experts",
+    "the hidden width",
+    "the dtype (0 to 3: bfloat16, float32, float16, float64)",
+    "k",
+    "capacity (-1: None)",
+)
+# The numbers that a rank tells each other one. Every swap has as many, so any two can meet.
+NUMBERS = 5
+
+
+def _swap(group: Any, header: list[int], numbers: Tensor) -> list[list[list[int]]]:
+    values = torch.tensor(header, device="cpu", pin_memory=numbers.is_cuda)
+    own = values.to(numbers.device, non_blocking=True).expand(len(numbers), -1)
+    tables = torch.cat([own, numbers], 1).repeat(2, 1, 1)
+    dist.all_to_all_single(tables[1], tables[0], group=group)
+    return tables.mT.tolist()
+
+
+def no_numbers(group: Any, device: torch.device) -> Tensor:
+    return torch.zeros(group.size(), NUMBERS, dtype=torch.int64, device=device)
+
+
+def swap_numbers(op: str, group: Any, numbers: Tensor, terms: Terms) -> list[list[list[int]]]:
+    """Sends row r of `numbers` to rank r, and waits for the device, once.
+
+    Returns the columns sent and the columns received. If a rank has failed, or the ranks disagree
+    on the terms, all of them raise.
+    """
+    sent, (failures, *received) = _swap(group, [False, *terms], numbers)
+    if any(failures):
+        ranks = [rank for rank, has_failed in enumerate(failures) if has_failed]
+        raise ValueError(
+            f"{op}: the call failed on the group's ranks {ranks}, whose errors say why"
+        )
+    for name, by_rank in zip(_TERM_NAMES, received, strict=False):
+        if len(set(by_rank)) > 1:
+            raise ValueError(f"{op}: {name} must be the same on all ranks, but is {by_rank}")
+    return [sent[-NUMBERS:], received[-NUMBERS:]]
+
+
+def report_failure(group: Any, capacity: object, *tensors: object) -> None:
+    """Takes the place of `swap_numbers` on a rank that cannot get there, so that none waits.
+
+    It uses the device of the first of `tensors` that the group serves.
+    """
+    if torch.compiler.is_compiling():
+        return
+    served = _backends(group)
+    devices = [t.device for t in tensors if isinstance(t, Tensor) and t.device.type in served]
+    device = devices[0] if devices else torch.device(next(iter(served)))
+    if compares_arguments(group, device, capacity):
+        _swap(group, [True, *Terms()], no_numbers(group, device))
+
+
+class Trip(NamedTuple):
+    """The rows that this rank sends to each rank and receives from it. None means equal shares."""
+
+    group: Any
+    sent: list[int] | None = None
+    received: list[int] | None = None
+
+    def back(self) -> "Trip":
+        return Trip(self.group, self.received, self.sent)
+
+    def carry(self, rows: Tensor) -> Tensor:
+        out = rows.new_empty(
+            rows.shape[0] if self.received is None else sum(self.received), rows.shape[1]
+        )
+        dist.all_to_all_single(out, rows.contiguous(), self.received, self.sent, group=self.group)
+        return out
+
+
+class _Exchange(torch.autograd.Function):
+    """One node for all the tensors, so that autograd cannot order their collectives differently.
+
+    The first `count` tensors travel, and the others pass through.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, trip: Trip, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.trip, ctx.count = trip, count
+        arrived = tuple(trip.carry(rows) for rows in tensors[:count])
+        if torch.compiler.is_compiling():
+            # torch 2.11 gives zero gradients through a traced output that was written in place.
+            arrived = tuple(rows.clone() for rows in arrived)
+        wanted = ctx.needs_input_grad[2:]
+        ctx.mark_non_differentiable(
+            *(t for t, wants in zip(arrived, wanted, strict=False) if not wants)
+        )
+        return *arrived, *tensors[count:]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("tokenyard's expert parallelism has no second derivative")
+        wanted = zip(grads[: ctx.count], ctx.needs_input_grad[2:], strict=False)
+        returned = [ctx.trip.back().carry(grad) if wants else None for grad, wants in wanted]
+        return None, None, *returned, *grads[ctx.count :]
+
+
+def exchange(
+    trip: Trip, tensors: list[Tensor], wanted: list[bool], used_later: list[Tensor | None]
+) -> list[Any]:
+    """Carries each tensor. Where any rank wants its gradient, this one joins the backward pass.
+
+    `autograd.grad` runs only the nodes that lead to the leaves that it is asked for. So the inputs
+    that are `used_later` pass through the same node, and are returned after those that arrived.
+    """
+    joined = [
+        rows.detach().requires_grad_() if wants and not rows.requires_grad else rows
+        for rows, wants in zip(tensors, wanted, strict=True)
+    ]
+    ties = any(wanted) and not torch.compiler.is_compiling()
+    tied = {i: t for i, t in enumerate(used_later) if ties and t is not None and t.requires_grad}
+    results = _Exchange.apply(trip, len(joined), *joined, *tied.values())
+    passed = dict(zip(tied, results[len(joined) :], strict=True))
+    return [*results[: len(joined)], *(passed.get(i, t) for i, t in enumerate(used_later))]

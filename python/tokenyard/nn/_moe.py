@@ -1,0 +1,298 @@
+"""nn.MoE."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter, functional
+from torch.utils import _pytree
+
+from tokenyard._experts.activation import SWIGLU, AnyActivation, check_activation, up_parts
+from tokenyard._experts.layer import expert_mlp
+from tokenyard._ops.balance import balance_loss, z_loss
+from tokenyard._ops.plan import Plan, plan
+from tokenyard._ops.route import Score, route
+from tokenyard._runtime import checks
+from tokenyard.distributed import _expert_parallel
+from tokenyard.distributed._exchange import group_size, report_failure
+from tokenyard.distributed._shards import (
+    EXPERT_WEIGHTS,
+    HoldsExperts,
+    as_shard,
+    is_dtensor,
+    local_part,
+    own_block,
+    refuse_sharding,
+    watch_for_averaging,
+)
+
+_OP = "MoE"
+
+
+class RoutingStats(NamedTuple):
+    """How one call routed this rank's real tokens."""
+
+    balance_loss: Tensor
+    """A scalar, which is 1 when the load is even."""
+    z_loss: Tensor
+    """A scalar, which grows with the router's logits."""
+    demand: Tensor
+    """int32 `[E]`: the slots that asked for each expert, before capacity."""
+
+
+_pytree._register_namedtuple(RoutingStats, serialized_type_name="tokenyard.nn.RoutingStats")
+
+
+class _Routed(NamedTuple):
+    logits: Tensor
+    weights: Tensor
+    ids: Tensor
+    capacity: int | None
+    plan: Plan
+
+
+class MoE(torch.nn.Module, HoldsExperts):
+    """A router, its experts and an optional shared expert. `forward` changes no state.
+
+    Args:
+        hidden: H.
+        width: I, each expert's inner width.
+        num_experts: E, over all ranks.
+        k: experts per token.
+        activation: as in `expert_mlp`. A function takes `[R, 2I]`.
+        shared_width: if not 0, the inner width of an expert that every token visits, unweighted.
+        capacity_factor: each expert keeps the first `ceil(capacity_factor * T * k / E)` slots of a
+            call. Under a group, T must then be the same on all ranks. None drops nothing.
+        balance_bias: adds a float32 buffer `balance_bias` to the scores when choosing experts.
+            Adjust it between steps with `update_bias_`.
+        group: a process group. Rank r then holds the r-th block of experts.
+        score, renormalize, groups, top_groups, group_top, scale: as in `route`.
+
+    >>> layer = MoE(hidden=16, width=8, num_experts=4, k=2)
+    >>> y, stats = layer(torch.randn(3, 5, 16))
+    >>> y.shape, stats.demand.sum().item()
+    (torch.Size([3, 5, 16]), 30)
+    """
+
+    _version = 1  # of the state dict, whose metadata records it
+    balance_bias: Tensor | None
+    shared_up: Parameter | None
+    shared_down: Parameter | None
+
+    def __init__(
+        self,
+        hidden: int,
+        width: int,
+        num_experts: int,
+        k: int,
+        *,
+        activation: AnyActivation = SWIGLU,
+        shared_width: int = 0,
+        capacity_factor: float | None = None,
+        balance_bias: bool = False,
+        group: Any = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        score: Score = "softmax",
+        renormalize: bool = False,
+        groups: int = 1,
+        top_groups: int = 1,
+        group_top: int = 2,
+        scale: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.hidden = checks.integer(_OP, "hidden", hidden, 1)
+        self.width = checks.integer(_OP, "width", width, 1)
+        self.num_experts = checks.integer(_OP, "num_experts", num_experts, 1)
+        self.k = checks.integer(_OP, "k", k, 1, num_experts)
+        self.activation, self.capacity_factor, self.group = activation, capacity_factor, group
+        self._routing: dict[str, Any] = dict(
+            score=score,
+            renormalize=renormalize,
+            groups=groups,
+            top_groups=top_groups,
+            group_top=group_top,
+            scale=scale,
+        )
+        self._check_options()
+
+        def matrices(*shape: int) -> Parameter:
+            return Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        local = num_experts if group is None else num_experts // group.size()
+        parts = up_parts(activation)
+        self.router = torch.nn.Linear(hidden, num_experts, bias=False, device=device, dtype=dtype)
+        self.w_up = matrices(local, parts * width, hidden)
+        self.w_down = matrices(local, hidden, width)
+        shares = checks.integer(_OP, "shared_width", shared_width) > 0
+        self.register_parameter(
+            "shared_up", matrices(parts * shared_width, hidden) if shares else None
+        )
+        self.register_parameter("shared_down", matrices(hidden, shared_width) if shares else None)
+        bias = torch.empty(num_experts, device=device, dtype=torch.float32)
+        self.register_buffer("balance_bias", bias if balance_bias else None)
+        self.register_state_dict_post_hook(_mark_shards)
+        self.reset_parameters()
+
+    def _check_options(self) -> None:
+        check_activation(_OP, self.activation)
+        factor = self.capacity_factor
+        if factor is not None and not 0 <= checks.number(_OP, "capacity_factor", factor) < math.inf:
+            raise ValueError(f"{_OP}: capacity_factor is {factor}, but must be None or at least 0")
+        if self.group is not None and self.num_experts % group_size(_OP, self.group) != 0:
+            raise ValueError(
+                f"{_OP}: num_experts is {self.num_experts}, which does not divide by the group's "
+                f"size, {self.group.size()}"
+            )
+        route(torch.empty(0, self.num_experts, device="cpu"), self.k, **self._routing)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws the weights as `torch.nn.Linear` does, and zeroes the bias.
+
+        Ranks with one seed get different experts, and the same weights however they are split
+        or sharded.
+        """
+        if self.balance_bias is not None:
+            self.balance_bias.zero_()
+        if self.w_up.is_meta:
+            return
+
+        def draw(weight: Tensor, shape: torch.Size, part: Any, source: Any = None) -> None:
+            """Fills `weight` with its part of a whole matrix."""
+            whole = weight if weight.shape == shape else weight.new_empty(shape)
+            whole.uniform_(-(shape[-1] ** -0.5), shape[-1] ** -0.5, generator=source)
+            if whole is not weight:
+                weight.copy_(whole[tuple(part)])
+
+        dense: list[Tensor | None] = [self.shared_up, self.shared_down]
+        if is_dtensor(self.router.weight):
+            dense.insert(0, self.router.weight)
+        else:
+            self.router.reset_parameters()
+        for matrix in dense:
+            if matrix is not None:
+                local, part = local_part(matrix)
+                draw(local, matrix.shape, part)
+        first = 0 if self.group is None else self.group.rank() * len(self.w_up)
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        generator = torch.Generator(self.w_up.device)
+        stacks = [(w.shape[1:], *local_part(w)) for w in (self.w_up, self.w_down)]
+        for index in range(len(self.w_up)):
+            if not any(held.start <= index < held.stop for _, _, (held, *_) in stacks):
+                continue
+            generator.manual_seed(seed + first + index)
+            for shape, local, (held, *rest) in stacks:
+                is_held = held.start <= index < held.stop
+                matrix = local[index - held.start] if is_held else local.new_empty(shape)
+                draw(matrix, shape, rest, generator)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, RoutingStats]:
+        """Tokens `[..., H]` give a result of the same shape and dtype, and statistics.
+
+        `mask` `[...]` is true for real tokens. The others visit the shared expert alone, take no
+        capacity and count in no statistic.
+        """
+        try:
+            logits, weights, ids, capacity, planned = self._route(x, mask)
+            add = self._shared(x)
+        except Exception:
+            if self.group is not None:
+                report_failure(self.group, self.capacity_factor, self.w_up)
+            raise
+        rest = weights, self.w_up, self.w_down, self.activation
+        if self.group is not None:
+            y = _expert_parallel.expert_mlp(
+                x, ids, *rest, group=self.group, add=add, capacity=capacity
+            )
+        else:  # ids allow the decoding path
+            y = expert_mlp(x, ids if capacity is None else planned, *rest, add=add)
+        balance = balance_loss(self._shares(logits), planned.demand, mask=mask)
+        return y, RoutingStats(balance, z_loss(logits, mask=mask), planned.demand)
+
+    def _route(self, x: Tensor, mask: Tensor | None) -> _Routed:
+        checks.tensor(_OP, "x", x)
+        checks.like(_OP, "x", x, (*x.shape[:-1], self.hidden), "w_up", self.w_up)
+        if x.dtype != self.w_up.dtype and not torch.is_autocast_enabled(x.device.type):
+            raise ValueError(f"{_OP}: x has dtype {x.dtype}, but w_up has {self.w_up.dtype}")
+        if mask is not None:
+            checks.like(_OP, "mask", mask, x.shape[:-1], "x", x)
+        real = None if mask is None else mask[..., None] != 0
+        logits = self.router(x if real is None else x.where(real, 0))  # padding may hold NaN
+        weights, ids = route(logits, self.k, bias=self.balance_bias, **self._routing)
+        ids = ids if real is None else ids.where(real, -1)
+
+        factor, tokens = self.capacity_factor, math.prod(x.shape[:-1])
+        capacity = (
+            None if factor is None else math.ceil(factor * tokens * self.k / self.num_experts)
+        )
+        return _Routed(
+            logits, weights, ids, capacity, plan(ids, self.num_experts, capacity=capacity)
+        )
+
+    def _shared(self, x: Tensor) -> Tensor | None:
+        if self.shared_up is None or self.shared_down is None:
+            return None
+        ones = x.new_ones((*x.shape[:-1], 1))
+        ids = torch.zeros_like(ones, dtype=torch.int32)
+        return expert_mlp(
+            x, ids, ones, self.shared_up[None], self.shared_down[None], self.activation
+        )
+
+    def _shares(self, logits: Tensor) -> Tensor:
+        """Every expert's score over their sum. Logarithms keep it finite where scores underflow."""
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if self._routing["score"] == "sigmoid":
+            logits = functional.logsigmoid(logits)
+        elif self._routing["score"] == "sqrtsoftplus":  # below -30, softplus is exp
+            logits = (
+                functional.softplus(logits.clamp(min=-30)).log().where(logits > -30, logits) / 2
+            )
+        return logits.softmax(-1)
+
+    def extra_repr(self) -> str:
+        return (
+            f"hidden={self.hidden}, width={self.width}, num_experts={self.num_experts}, k={self.k}"
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`fully_shard` puts its DTensors in place through here."""
+        if name in EXPERT_WEIGHTS and self.group is not None:
+            refuse_sharding(name, value, self.group)
+        if name == "group" and value is not None:
+            watch_for_averaging()
+        super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MoE":
+        """A copy shares the process group."""
+        memo[id(self.group)] = self.group
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(torch.nn.Module.__getstate__(self), memo))
+        return twin
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Casts leave the bias alone: in half precision, its small steps would be lost."""
+        before = self.balance_bias
+        super()._apply(fn, recurse)
+        after = self.balance_bias
+        if before is not None and after is not None and after.dtype != torch.float32:
+            self.balance_bias = before.to(after.device, torch.float32)
+        return self
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name in EXPERT_WEIGHTS:
+            key = prefix + name
+            if key in state and self.group is not None:
+                state[key] = own_block(state[key], self.group, self.num_experts)
+        if isinstance(bias := state.get(prefix + "balance_bias"), Tensor):
+            state[prefix + "balance_bias"] = bias.float()
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _mark_shards(layer: MoE, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    if layer.group is not None:
+        for name in EXPERT_WEIGHTS:
+            state[prefix + name] = as_shard(state[prefix + name], layer.group)

@@ -1,0 +1,101 @@
+// Checked arguments of one of decode's two matrix products.
+#pragma once
+
+#include <cstdint>
+
+#include "core/experts/activate_job.h"
+
+namespace tokenyard::detail {
+
+/// The most slots that share one pass over an expert's weights.
+constexpr int kGroupSlots = 8;
+
+struct Group {
+  int32_t expert;              // -1 in a spare entry
+  int32_t slots[kGroupSlots];  // ascending, then -1
+};
+
+TOKENYARD_INLINE int64_t most_groups(int64_t num_slots, int64_t num_experts) {
+  return num_slots <= num_experts ? num_slots
+                                  : num_experts + (num_slots - num_experts) / kGroupSlots;
+}
+
+/// out[slot] = activation(weight[expert] * in[slot / slots_per_row] + bias[expert]), for each slot
+/// that has an expert.
+struct StreamJob {
+  ConstMatrix in;
+  int32_t slots_per_row;
+  ConstMatrix ids;
+  int32_t num_experts;
+  ConstMatrix weight;
+  int64_t expert_stride;
+  bool transposed;
+  ConstMatrix bias;
+  Activation activation;
+  Matrix out;
+  /// The first product gives each slot its own number in `rows`, or -1 if it is skipped, and may
+  /// leave groups for the second.
+  bool is_first;
+  int32_t* rows;
+  Group* groups;
+
+  [[nodiscard]] TOKENYARD_INLINE int32_t num_slots() const {
+    return static_cast<int32_t>(out.rows);
+  }
+  [[nodiscard]] TOKENYARD_INLINE int32_t most_groups() const {
+    return static_cast<int32_t>(detail::most_groups(out.rows, num_experts));
+  }
+  [[nodiscard]] TOKENYARD_INLINE bool is_gated() const {
+    return activation.layout != Activation::Layout::kUngated;
+  }
+
+  [[nodiscard]] TOKENYARD_INLINE int32_t expert(int32_t slot) const {
+    const auto k = static_cast<int32_t>(ids.cols);
+    return checked_index(
+        ids.stride == k ? integer_at(ids, 0, slot) : integer_at(ids, slot / k, slot % k),
+        num_experts);
+  }
+
+  [[nodiscard]] TOKENYARD_INLINE const void* weight_of(int32_t expert) const {
+    return address_of(weight, 0, expert * expert_stride);
+  }
+};
+
+/// A run of result columns, and the outputs of the weight that they need: `size` of them, which
+/// make two runs of `size / 2` if the layout is halves, and otherwise one.
+struct OutputRun {
+  int size;
+  int width;      // result columns
+  int64_t first;  // the first of them
+  int64_t total;  // result columns in all
+  Activation::Layout layout;
+
+  TOKENYARD_INLINE OutputRun(const StreamJob& job, int outputs, int64_t index)
+      : size(outputs),
+        width(job.is_gated() ? outputs / 2 : outputs),
+        first(index * width),
+        total(job.out.cols),
+        layout(job.activation.layout) {}
+
+  TOKENYARD_INLINE static int64_t count(const StreamJob& job, int outputs) {
+    return ceil_div(job.out.cols, job.is_gated() ? outputs / 2 : outputs);
+  }
+
+  /// The weight's output at a place in the tile, or -1 beyond its end.
+  [[nodiscard]] TOKENYARD_INLINE int64_t output(int place) const {
+    if (layout == Activation::Layout::kInterleaved)
+      return first + place / 2 < total ? 2 * first + place : -1;
+    const bool is_up = place >= width;
+    const int64_t col = first + place - (is_up ? width : 0);
+    return col < total ? col + (is_up ? total : 0) : -1;
+  }
+
+  [[nodiscard]] TOKENYARD_INLINE int gate_place(int col) const {
+    return layout == Activation::Layout::kInterleaved ? 2 * col : col;
+  }
+  [[nodiscard]] TOKENYARD_INLINE int up_place(int col) const {
+    return layout == Activation::Layout::kInterleaved ? 2 * col + 1 : col + size - width;
+  }
+};
+
+}  // namespace tokenyard::detail

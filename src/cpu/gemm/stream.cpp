@@ -1,0 +1,122 @@
+// One of decode's two matrix products on the host. A thread takes whole tiles of outputs for a
+// group of slots with one expert, so no sum depends on the thread count.
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <span>
+#include <utility>
+
+#include "core/backend.h"
+#include "cpu/runtime/isa.h"
+#include "cpu/runtime/parallel.h"
+
+namespace tokenyard::detail {
+namespace cpu {
+namespace {
+
+/// Few outputs make many tasks. Transposed weights need more, to be read in long enough runs.
+constexpr int kTileOutputs = 64;
+constexpr int kTransposedTileOutputs = 512;
+static_assert(kGroupSlots == simd::StreamArgs::kMostInputs);
+
+int members(const Group& group) {
+  return static_cast<int>(std::ranges::find(group.slots, -1) - group.slots);
+}
+
+/// Fills job.rows and job.groups. The groups come first, then the spare entries.
+void list_groups(const StreamJob& job) {
+  int32_t* const end = job.rows + job.num_slots();
+  std::iota(job.rows, end, 0);
+  std::sort(job.rows, end, [&](int32_t a, int32_t b) {
+    return std::pair(job.expert(a), a) < std::pair(job.expert(b), b);
+  });
+  std::fill_n(job.groups, job.most_groups(), Group{-1, {-1, -1, -1, -1, -1, -1, -1, -1}});
+  Group* group = job.groups;
+  for (const int32_t slot : std::span(job.rows, end)) {
+    if (job.expert(slot) < 0) continue;
+    if (group->expert >= 0 && (group->expert != job.expert(slot) || members(*group) == kGroupSlots))
+      ++group;
+    group->expert = job.expert(slot);
+    group->slots[members(*group)] = slot;
+  }
+  for (int32_t slot = 0; slot < job.num_slots(); ++slot)
+    job.rows[slot] = job.expert(slot) < 0 ? -1 : slot;
+}
+
+class TileMultiplier {
+ public:
+  TileMultiplier(const StreamJob& job, const Isa& isa)
+      : job_(job), isa_(isa), kernels_(isa.rows(job.in.dtype)) {}
+
+  void run(const Group& group, const OutputRun& tile) {
+    const auto width = static_cast<int>(lesser<int64_t>(tile.width, tile.total - tile.first));
+    multiply(group, tile, 0, tile.layout == Activation::Layout::kInterleaved ? 2 * width : width);
+    if (tile.layout == Activation::Layout::kHalves) multiply(group, tile, tile.width, width);
+    for (int member = 0; member < members(group); ++member) {
+      for (int col = 0; col < width; ++col) {
+        gate_[col] = sums_[member][tile.gate_place(col)];
+        up_[col] = sums_[member][tile.up_place(col)];
+      }
+      isa_.kernels->activate(job_.activation, gate_.data(), up_.data(), width);
+      kernels_.from_floats(gate_.data(), address_of(job_.out, group.slots[member], tile.first),
+                           width);
+    }
+  }
+
+ private:
+  using Row = std::array<float, kTransposedTileOutputs>;
+
+  /// Fills `count` places of the tile, bias included.
+  void multiply(const Group& group, const OutputRun& tile, int place, int count) {
+    const int64_t output = tile.output(place);
+    const int64_t offset =
+        group.expert * job_.expert_stride + output * (job_.transposed ? 1 : job_.weight.stride);
+    simd::StreamArgs args{address_of(job_.weight, 0, offset),
+                          job_.weight.stride,
+                          count,
+                          job_.in.cols,
+                          members(group),
+                          {},
+                          {}};
+    for (int member = 0; member < members(group); ++member) {
+      args.in[member] = address_of(job_.in, group.slots[member] / job_.slots_per_row);
+      args.out[member] = &sums_[member][place];
+    }
+    (job_.transposed ? kernels_.multiply_transposed : kernels_.multiply)(args);
+    if (job_.bias.data == nullptr) return;
+    kernels_.to_floats(address_of(job_.bias, group.expert, output), up_.data(), count);
+    for (int member = 0; member < members(group); ++member) {
+      for (int i = 0; i < count; ++i) args.out[member][i] += up_[i];
+    }
+  }
+
+  const StreamJob& job_;
+  const Isa& isa_;
+  const simd::RowKernels& kernels_;
+  std::array<Row, kGroupSlots> sums_;
+  Row gate_{};
+  Row up_{};
+};
+
+}  // namespace
+}  // namespace cpu
+
+void backend::stream(const Cpu& device, const StreamJob& job) {
+  const cpu::Isa& isa = cpu::isa();
+  if (job.is_first) cpu::list_groups(job);
+  const std::span groups(job.groups,
+                         std::count_if(job.groups, job.groups + job.most_groups(),
+                                       [](const Group& group) { return group.expert >= 0; }));
+  const int outputs = job.transposed ? cpu::kTransposedTileOutputs : cpu::kTileOutputs;
+  const int64_t tiles = OutputRun::count(job, outputs);
+  // With tiles outermost, threads get equal shares of the large groups and of the small.
+  cpu::for_ranges(device, tiles * std::ssize(groups), outputs * job.in.cols,
+                  [&](int64_t begin, int64_t end) {
+                    cpu::TileMultiplier multiplier(job, isa);
+                    for (int64_t i = begin; i < end; ++i)
+                      multiplier.run(groups[i % groups.size()],
+                                     OutputRun(job, outputs, i / std::ssize(groups)));
+                  });
+}
+
+}  // namespace tokenyard::detail

@@ -1,0 +1,113 @@
+// A set of small indices in shared memory. It forgets the order in which they were added.
+#pragma once
+
+#include <cstdint>
+
+#include "core/move/jobs.h"
+#include "cuda/move/tuning.h"
+#include "cuda/ptx/intrinsics.cuh"
+
+namespace tokenyard::detail::cuda {
+
+/// A bit for each index below kSetSize. A summary bit says that a word has any.
+struct IndexSet {
+  static constexpr int kWords = kSetSize / kWarp;
+  static constexpr int kSummaries = kWords / kWarp;
+
+  uint32_t summary[kSummaries];
+  uint32_t words[kWords];
+
+  /// One warp prepares the set for indices below `size`.
+  __device__ void clear(int size) {
+    const int lane = static_cast<int>(threadIdx.x % kWarp);
+    for (int word = lane; word * kWarp < size; word += kWarp) words[word] = 0;
+    if (lane < kSummaries) summary[lane] = 0;
+  }
+
+  __device__ void insert(uint32_t index) {
+    const uint32_t word = index / kWarp;
+    atomicOr(&words[word], 1U << (index % kWarp));
+    atomicOr(&summary[word / kWarp], 1U << (word % kWarp));
+  }
+};
+
+/// Walks an IndexSet in ascending order. A whole warp must construct it together.
+class SetWalker {
+ public:
+  __device__ explicit SetWalker(const IndexSet& set) : set_(set) {
+    const uint32_t lane = threadIdx.x % kWarp;
+    groups_ = ballot(lane < IndexSet::kSummaries && set.summary[lane % IndexSet::kSummaries] != 0);
+  }
+
+  [[nodiscard]] __device__ bool done() const { return (groups_ | words_ | bits_) == 0; }
+
+  /// -1 past the end.
+  __device__ int32_t next() {
+    if (done()) return -1;
+    if (bits_ == 0) {
+      if (words_ == 0) {
+        group_ = take_lowest(groups_);
+        words_ = set_.summary[group_];
+      }
+      word_ = group_ * kWarp + take_lowest(words_);
+      bits_ = set_.words[word_];
+    }
+    return word_ * kWarp + take_lowest(bits_);
+  }
+
+ private:
+  __device__ static int take_lowest(uint32_t& bits) {
+    const int lowest = __ffs(static_cast<int>(bits)) - 1;
+    bits &= bits - 1;
+    return lowest;
+  }
+
+  const IndexSet& set_;
+  uint32_t groups_;
+  uint32_t words_ = 0;
+  uint32_t bits_ = 0;
+  int group_ = 0;
+  int word_ = 0;
+};
+
+/// Whether most of a plan's slots have no row, as in one made from a mask. The row kernels then
+/// give a block to each token, and look at each slot only once.
+inline bool is_sparse(const Routes& routes) {
+  return routes.k >= kSparseFromChoices && routes.k <= kSetSize &&
+         2 * int64_t{routes.num_rows} <= int64_t{routes.num_tokens} * routes.k;
+}
+
+/// Fills `set`, which is clear, with a token's choices that have a row, and calls on_empty(choice)
+/// for the others. The whole block must call this.
+template <class OnEmpty>
+__device__ void find_choices(const Routes& routes, int32_t token, IndexSet& set, OnEmpty on_empty) {
+  constexpr int kBatch = 4;
+  for (int first = static_cast<int>(threadIdx.x); first < routes.k; first += kBatch * kRowThreads) {
+    const auto choice = [&](int b) { return first + b * kRowThreads; };
+    int32_t rows[kBatch];
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b)
+      rows[b] = choice(b) < routes.k ? routes.row(token, choice(b)) : -1;
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      if (rows[b] >= 0) {
+        set.insert(choice(b));
+      } else if (choice(b) < routes.k) {
+        on_empty(choice(b));
+      }
+    }
+  }
+  __syncthreads();
+}
+
+/// Clears `set` and prefetches a token's slots. It may come before await_inputs().
+__device__ inline void prepare_choices(const Routes& routes, int32_t token, IndexSet& set) {
+  for (int choice = static_cast<int>(threadIdx.x) * 8; choice < routes.k;
+       choice += kRowThreads * 8) {
+    prefetch_to_l2(routes.rows + int64_t{token} * routes.k + choice);
+  }
+  if (threadIdx.x < kWarp) set.clear(routes.k);
+  __syncthreads();
+}
+
+}  // namespace tokenyard::detail::cuda

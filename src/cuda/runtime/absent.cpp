@@ -1,0 +1,45 @@
+// Takes the place of the CUDA back end in a CPU-only build.
+#include <stdexcept>
+
+#include "core/backend.h"
+#include "tokenyard/detail/cuda_status.h"
+
+namespace tokenyard::detail {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw std::invalid_argument(
+      "tokenyard was built without CUDA, but was given CUDA data. Put nvcc on the PATH and build "
+      "again with TOKENYARD_CUDA=ON, or move the data to the CPU.");
+}
+
+}  // namespace
+
+CudaVersions cuda_versions() { return {}; }
+void check_cuda_is_usable() { refuse(); }
+
+size_t backend::plan_bytes(const Cuda&, int32_t, int32_t) { refuse(); }
+void backend::plan(const Cuda&, const PlanJob&, Arena) { refuse(); }
+size_t backend::mask_plan_bytes(const Cuda&, int32_t, int32_t) { refuse(); }
+void backend::mask_plan(const Cuda&, const PlanJob&, Arena) { refuse(); }
+size_t backend::keep_bytes(const Cuda&, int32_t) { refuse(); }
+void backend::keep_best(const Cuda&, const KeepJob&, Arena) { refuse(); }
+void backend::route(const Cuda&, const RouteJob&) { refuse(); }
+void backend::route_backward(const Cuda&, const RouteBackwardJob&) { refuse(); }
+void backend::spread(const Cuda&, const SpreadJob&) { refuse(); }
+void backend::spread_fp8(const Cuda&, const SpreadFp8Job&) { refuse(); }
+void backend::reduce(const Cuda&, const ReduceJob&, const Routes&) { refuse(); }
+size_t backend::scatter_bytes(const Cuda&, int32_t, int32_t) { refuse(); }
+void backend::scatter(const Cuda&, const ReduceJob&, const IdSequence&, Arena) { refuse(); }
+void backend::activate(const Cuda&, const ActivateJob&) { refuse(); }
+void backend::activate_backward(const Cuda&, const ActivateJob&) { refuse(); }
+void backend::zero_empty_experts(const Cuda&, const int32_t*, const Matrix&) { refuse(); }
+void backend::stream(const Cuda&, const StreamJob&) { refuse(); }
+size_t backend::cumsum_bytes(const Cuda&, int64_t, int64_t) { refuse(); }
+void backend::cumsum(const Cuda&, const CumsumJob&, Arena) { refuse(); }
+void backend::plan_from_seats(const Cuda&, const SeatsJob&) { refuse(); }
+void backend::plan_from_chunks(const Cuda&, const ChunksJob&) { refuse(); }
+void backend::pick_scores(const Cuda&, const ScoresJob&) { refuse(); }
+void backend::place_scores(const Cuda&, const ScoresJob&) { refuse(); }
+
+}  // namespace tokenyard::detail

@@ -1,0 +1,105 @@
+// The host twin of src/cuda/ptx/intrinsics.cuh.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <numeric>
+
+#include "cpu/runtime/convert.h"
+#include "runtime.h"
+#include "support/e4m3.h"
+
+namespace tokenyard::detail::cuda {
+
+using cpu::narrow;
+using cpu::widen;
+
+inline void await_inputs() { emulator::note_await(); }
+
+/// Reads the byte, so that a stray address is caught.
+inline void prefetch_to_l2(const void* address) {
+  [[maybe_unused]] const char byte = *static_cast<const volatile char*>(address);
+}
+
+inline void hold_in_l2(const void* address) { prefetch_to_l2(address); }
+
+inline int32_t peek(const int32_t* address) { return *address; }
+
+inline uint4 load_streaming(const uint4* address) { return *address; }
+inline uint4 load_last_use(const uint4* address) { return *address; }
+inline void store_held(float* address, float value) { *address = value; }
+inline void store_streaming(uint4* address, uint4 value) { *address = value; }
+
+inline uint32_t ballot(bool vote) {
+  const emulator::WarpValues& votes = emulator::exchange(vote ? 1 : 0);
+  uint32_t mask = 0;
+  for (size_t lane = 0; lane < votes.size(); ++lane)
+    mask |= static_cast<uint32_t>(votes[lane]) << lane;
+  return mask;
+}
+
+template <class T>
+T shuffle(T value, int lane) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(T));
+  std::memcpy(&value, &emulator::exchange(bits).at(lane), sizeof(T));
+  return value;
+}
+
+template <class T>
+T shuffle_xor(T value, int mask) {
+  return shuffle(value, static_cast<int>(threadIdx.x % 32) ^ mask);
+}
+
+template <class T>
+T shuffle_up(T value, int distance) {
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  return shuffle(value, lane >= distance ? lane - distance : lane);
+}
+
+inline uint32_t warp_max(uint32_t value) {
+  return static_cast<uint32_t>(std::ranges::max(emulator::exchange(value)));
+}
+inline uint32_t warp_min(uint32_t value) { return ~warp_max(~value); }
+inline int warp_sum(int value) {
+  const emulator::WarpValues& values = emulator::exchange(value);
+  return static_cast<int>(std::accumulate(values.begin(), values.end(), uint64_t{0}));
+}
+
+template <class T>
+T* shared_memory() {
+  return reinterpret_cast<T*>(emulator::dynamic_shared.data());
+}
+
+template <class S>
+S add_product(S sum, S a, S b) {
+  return sum + a * b;
+}
+
+template <class T>
+void mma(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
+  const auto gather = [](uint32_t low, uint32_t high) {
+    return emulator::WarpValues(emulator::exchange(low | uint64_t{high} << 32));
+  };
+  const emulator::WarpValues rows[] = {gather(a.x, a.z), gather(a.y, a.w)};
+  const emulator::WarpValues columns = gather(b0, b1);
+  const auto at = [](const emulator::WarpValues& values, uint32_t line, uint32_t depth) {
+    return widen(T{static_cast<uint16_t>(values[line * 4 + depth / 4] >> depth % 4 * 16)});
+  };
+  const uint32_t lane = threadIdx.x % 32;
+  for (uint32_t i = 0; i < 64; ++i)
+    sums[i / 16] +=
+        at(rows[i / 32], lane / 4, i % 16) * at(columns, lane % 4 * 2 + i / 16 % 2, i % 16);
+}
+
+template <class T>
+uint32_t narrow_pair(float low, float high) {
+  return narrow<T>(low).bits | uint32_t{narrow<T>(high).bits} << 16;
+}
+
+inline uint32_t to_e4m3_pair(float low, float high) {
+  return test::to_e4m3(low) | test::to_e4m3(high) << 8;
+}
+
+}  // namespace tokenyard::detail::cuda

@@ -1,0 +1,19 @@
+// The host twin of src/cuda/runtime/launch.cuh. Any stream but the null one runs the grid in
+// reverse.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/runtime/block.h"
+#include "runtime.h"
+#include "tokenyard/device.h"
+
+namespace tokenyard::detail::cuda {
+
+template <auto Kernel, class... Args>
+void launch(const Cuda& device, int64_t blocks, Block block, const Args&... args) {
+  emulator::dynamic_shared = std::vector(block.shared_bytes, std::byte{0x7b});
+  emulator::run_grid(blocks, block.threads, device.stream != nullptr, [&] { Kernel(args...); });
+}
+
+}  // namespace tokenyard::detail::cuda

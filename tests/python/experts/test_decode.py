@@ -1,0 +1,97 @@
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import tokenyard as ty
+from helpers import assert_layer_close, random_ids
+from test_layer import layer, problem
+from tokenyard import reference
+from tokenyard._experts import decode as _decode
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("hidden", "width"), [(1096, 584), (65, 11)])
+def test_both_sides_of_the_switch_over(device, dtype, transposed, hidden, width):
+    paths = set()
+    for tokens in 1, 10, 11, 21, 22, 85, 86:
+        ids, tensors = problem(tokens, dtype, hidden, width)
+        if transposed:
+            tensors[2:4] = [t.mT.contiguous().mT for t in tensors[2:4]]
+        paths.add(_decode.has_few_tokens(tensors[0], ids, tensors[2]))
+        expected = layer(reference, ids)(*(t.double() for t in tensors))
+        assert_layer_close(layer(ty, ids)(*tensors), expected)
+    assert paths == {False, True}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_token_does_not_depend_on_its_batch(device, dtype):
+    _, (x, w, w_up, w_down, *_) = problem(40, dtype, experts=64)
+    ids = random_ids(40, 4, 3)  # several groups for each expert
+    x[1] = torch.nan
+    whole = ty.expert_mlp(x, ids, w, w_up, w_down)
+    assert torch.equal(whole[39:], ty.expert_mlp(x[39:], ids[39:], w[39:], w_up, w_down))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("gpu")
+def test_the_most_slots_that_are_streamed():
+    _, tensors = problem(1365, torch.float16, experts=128)
+    ids = random_ids(1365, 128, 3)
+    assert _decode.has_few_tokens(tensors[0], ids, tensors[2])
+    expected = layer(reference, ids)(*(t.double() for t in tensors))
+    assert_layer_close(layer(ty, ids)(*tensors), expected)
+
+
+def test_a_gpu_streams_32_tokens_however_large_the_experts():
+    with FakeTensorMode(), torch.device("cuda"):
+        w_up = torch.empty(8, 28672, 4096)
+        streams = [
+            _decode.has_few_tokens(torch.empty(tokens, 4096), torch.empty(tokens, 3), w_up)
+            for tokens in (32, 33)
+        ]
+    assert streams == [True, False]
+
+
+@pytest.mark.parametrize("place", range(7))
+def test_a_tensor_without_data_is_refused(device, place):
+    ids, tensors = problem(2)
+    tensors[place] = tensors[place].to("meta")
+    with pytest.raises(ValueError, match="is on meta"):
+        layer(ty, ids)(*tensors)
+
+
+def test_weights_with_gaps_between_their_elements(device):
+    ids, (x, w, w_up, w_down, *_) = problem(2)
+    spaced = w_up.repeat_interleave(2, -1)[..., ::2]
+    assert torch.equal(
+        ty.expert_mlp(x, ids, w, spaced, w_down), ty.expert_mlp(x, ids, w, w_up, w_down)
+    )
+
+
+@torch.no_grad()
+def test_one_compiled_graph_serves_both_paths(device):
+    torch.compiler.reset()
+    compiled = torch.compile(ty.expert_mlp, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in 5, 2, 90:
+        ids, (x, w, w_up, w_down, *_) = problem(tokens)
+        with torch.compiler.set_stance("default" if tokens == 5 else "fail_on_recompile"):
+            assert torch.equal(
+                compiled(x, ids, w, w_up, w_down), ty.expert_mlp(x, ids, w, w_up, w_down)
+            )
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [1, 32])
+def test_replays_in_a_graph(dtype, tokens):
+    (ids, tensors), graph = problem(tokens, dtype), torch.cuda.CUDAGraph()
+    layer(ty, ids)(*tensors)
+    with torch.cuda.graph(graph):
+        out = layer(ty, ids)(*tensors)
+    ids.copy_(random_ids(tokens, 8, 3))
+    graph.replay()
+    assert torch.equal(out, layer(ty, ids)(*tensors))
