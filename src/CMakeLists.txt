@@ -1,6 +1,8 @@
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS core/*.cpp cpu/*.cpp)
 list(FILTER host_sources EXCLUDE REGEX /cpu/simd/[^/]*$)
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS cuda/*.cu)
+file(GLOB_RECURSE sm90_sources CONFIGURE_DEPENDS cuda/gemm/sm90/*.cu)
+list(FILTER kernel_sources EXCLUDE REGEX /gemm/sm90/)
 
 # Everything but the CUDA back end. The tests link it with an emulated one too.
 add_library(tokenyard_host OBJECT ${host_sources})
@@ -41,13 +43,15 @@ target_include_directories(tokenyard PRIVATE .
 
 set(architectures "")
 if(TOKENYARD_HAS_CUDA)
-  target_sources(tokenyard PRIVATE ${kernel_sources} cuda/runtime/status.cpp)
+  target_sources(tokenyard PRIVATE ${kernel_sources} cuda/runtime/status.cpp
+                 cuda/runtime/device_info.cpp)
   target_link_libraries(tokenyard PRIVATE CUDA::cudart_static)
   set(architectures ${CMAKE_CUDA_ARCHITECTURES})
   if(architectures STREQUAL "native")
     set(architectures ${CMAKE_CUDA_ARCHITECTURES_NATIVE})
   endif()
   list(TRANSFORM architectures REPLACE "-(real|virtual)" "")
+  target_compile_definitions(tokenyard PRIVATE TOKENYARD_HAS_SM90=0)
   list(JOIN architectures "," architectures)
 else()
   target_sources(tokenyard PRIVATE cuda/runtime/absent.cpp)

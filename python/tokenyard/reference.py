@@ -105,13 +105,13 @@ def plan(
     offsets = functional.pad(((sizes + align - 1) // align * align).cumsum(0), (1, 0))
     ranks = torch.arange(len(slots), device=ids.device) - (demand.cumsum(0) - demand)[ids[slots]]
     kept = ranks < counts[ids[slots]]
-    slots, planned = slots[kept], (offsets[ids[slots]] + ranks)[kept]
+    slots, seats = slots[kept], (offsets[ids[slots]] + ranks)[kept]
     if isinstance(priority, Tensor):
         slots = slots[(ids[slots] * len(ids) + slots).argsort()]
 
-    rows = torch.full_like(ids, -1).index_put((slots,), planned).view(expert_ids.shape)
+    rows = torch.full_like(ids, -1).index_put((slots,), seats).view(expert_ids.shape)
     num_rows = count_rows(len(ids), num_experts, capacity, align)
-    sources = ids.new_full((num_rows,), -1).index_put((planned,), slots)
+    sources = ids.new_full((num_rows,), -1).index_put((seats,), slots)
     return Plan(*(tensor.int() for tensor in (rows, sources, counts, offsets, demand)))
 
 
@@ -171,10 +171,10 @@ def combine(
     rows: Tensor, plan: Plan, weights: Tensor | None = None, *, add: Tensor | None = None
 ) -> Tensor:
     """See `tokenyard.combine`."""
-    slots, tokens, planned = _live_slots(plan)
+    slots, tokens, seats = _live_slots(plan)
     gates = None if weights is None else weights.flatten()[slots]
     leading = plan.rows.shape[:-1]
-    out = scatter_combine(_widen(rows[planned]), tokens, gates, leading.numel())
+    out = scatter_combine(_widen(rows[seats]), tokens, gates, leading.numel())
     if add is not None:
         out = out + add.reshape(out.shape).to(out.dtype)
     return out.to(rows.dtype).view(*leading, rows.shape[-1])

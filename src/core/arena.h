@@ -3,33 +3,50 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/common.h"
 #include "tokenyard/device.h"
+#include "tokenyard/matrix.h"
 
 namespace tokenyard::detail {
 
-/// Cuts scratch into 16-byte aligned int32 arrays. Without memory it only counts, so that one piece
-/// of code gives both the size of an operation's scratch and its layout.
+/// Cuts scratch into 16-byte aligned arrays. Without memory it only counts, so that one piece of
+/// code gives both the size of an operation's scratch and its layout.
 class Arena {
  public:
   Arena() = default;
-  explicit Arena(Scratch scratch) : base_(reinterpret_cast<int32_t*>(scratch.data())) {}
+  explicit Arena(Scratch scratch) : base_(scratch.data()) {}
 
-  int32_t* take(int64_t count) {
-    int32_t* array = base_ != nullptr ? base_ + used_ : nullptr;
-    used_ += (count + 3) / 4 * 4;
-    return array;
+  template <class T>
+  T* take(int64_t count) {
+    static_assert(alignof(T) <= kAlignment);
+    return static_cast<T*>(take_bytes(count * static_cast<int64_t>(sizeof(T))));
   }
 
-  [[nodiscard]] size_t bytes() const { return static_cast<size_t>(used_) * sizeof(int32_t); }
+  /// A dense matrix. It starts on a cache line if the scratch does.
+  Matrix matrix(DType dtype, int64_t rows, int64_t cols) {
+    used_ = round_up(used_, kLineBytes);
+    return {take_bytes(rows * cols * size_of(dtype)), dtype, rows, cols};
+  }
+
+  [[nodiscard]] size_t bytes() const { return static_cast<size_t>(used_); }
 
  private:
-  int32_t* base_ = nullptr;
+  static constexpr int64_t kAlignment = 16;
+  static constexpr int64_t kLineBytes = 256;
+
+  void* take_bytes(int64_t bytes) {
+    void* memory = base_ != nullptr ? base_ + used_ : nullptr;
+    used_ += round_up(bytes, kAlignment);
+    return memory;
+  }
+
+  std::byte* base_ = nullptr;
   int64_t used_ = 0;
 };
 
 /// The bytes that `Layout(arena, shape...)` takes from its arena.
 template <class Layout, class... Shape>
-size_t layout_bytes(Shape... shape) {
+size_t layout_bytes(const Shape&... shape) {
   Arena arena;
   [[maybe_unused]] const Layout layout(arena, shape...);
   return arena.bytes();

@@ -49,17 +49,10 @@ struct Layout {
   Matrix results;
 
   Layout(Arena& arena, int64_t num_slots, const Experts* experts)
-      : rows(arena.take(num_slots)),
-        groups(reinterpret_cast<detail::Group*>(arena.take(
-            detail::most_groups(num_slots, experts->count) * (1 + detail::kGroupSlots)))) {
-    const DType dtype = experts->up.weight.dtype;
-    const auto take = [&](int64_t cols) {
-      return Matrix(arena.take(detail::ceil_div(num_slots * cols * detail::size_of(dtype), 4)),
-                    dtype, num_slots, cols);
-    };
-    activated = take(inputs(experts->down));
-    results = take(outputs(experts->down));
-  }
+      : rows(arena.take<int32_t>(num_slots)),
+        groups(arena.take<detail::Group>(detail::most_groups(num_slots, experts->count))),
+        activated(arena.matrix(experts->up.weight.dtype, num_slots, inputs(experts->down))),
+        results(arena.matrix(experts->up.weight.dtype, num_slots, outputs(experts->down))) {}
 };
 
 }  // namespace

@@ -38,7 +38,7 @@ struct Queues {
   int32_t* starts;
 
   Queues(Arena& arena, int64_t num_slots, int64_t num_experts)
-      : slots(arena.take(num_slots)), starts(arena.take(num_experts + 1)) {}
+      : slots(arena.take<int32_t>(num_slots)), starts(arena.take<int32_t>(num_experts + 1)) {}
 };
 
 bool drops_by_priority(const PlanOptions& options) {

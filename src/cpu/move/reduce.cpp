@@ -95,8 +95,8 @@ struct Groups {
 
   Groups(Arena& arena, int32_t num_rows, int32_t num_tokens)
       : sort(arena, num_rows, num_tokens),
-        starts(arena.take(int64_t{num_tokens} + 1)),
-        order(arena.take(num_rows)) {}
+        starts(arena.take<int32_t>(int64_t{num_tokens} + 1)),
+        order(arena.take<int32_t>(num_rows)) {}
 };
 
 }  // namespace

@@ -16,7 +16,7 @@ class CountingSort {
   CountingSort(Arena& arena, int32_t size, int32_t limit)
       : num_keys_(limit),
         chunks_(size, std::max(kElementsPerTask / 4, num_keys_)),
-        counters_(arena.take(chunks_.count * num_keys_)) {}
+        counters_(arena.take<int32_t>(chunks_.count * num_keys_)) {}
 
   /// Calls on_key(key, total) for each valid key, in ascending order.
   template <class OnKey>

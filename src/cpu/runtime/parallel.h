@@ -94,7 +94,8 @@ struct ChunkCounts {
   int32_t* counts;
 
   ChunkCounts(Arena& arena, int64_t rows, int64_t cols)
-      : chunks(rows, ceil_div(kElementsPerTask, cols)), counts(arena.take(chunks.count * cols)) {}
+      : chunks(rows, ceil_div(kElementsPerTask, cols)),
+        counts(arena.take<int32_t>(chunks.count * cols)) {}
 };
 
 }  // namespace tokenyard::detail::cpu

@@ -7,9 +7,6 @@ namespace tokenyard::detail::cuda {
 
 constexpr int kWarp = 32;
 
-constexpr int kMultiprocessors = 132;
-constexpr int kBlocksToFillGpu = 2 * kMultiprocessors;
-
 /// The most blocks of `threads` that a multiprocessor holds, for a kernel's launch bounds.
 constexpr int most_resident(int threads) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ != 800 && (__CUDA_ARCH__ < 900 || __CUDA_ARCH__ >= 1100)
@@ -18,11 +15,6 @@ constexpr int most_resident(int threads) {
   return 2048 / threads;
 #endif
 }
-
-/// Kernels with this much shared memory all split L1 the same way. A busy multiprocessor cannot
-/// change its split, so a kernel that launched early would crowd onto the few idle ones.
-constexpr unsigned kCarveoutFromBytes = 4096;
-constexpr int kCarveoutPercent = 50;
 
 /// For kernels in which a thread handles one index.
 constexpr int kIndexThreads = 256;

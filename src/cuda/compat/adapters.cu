@@ -78,7 +78,8 @@ void backend::plan_from_seats(const Cuda& device, const SeatsJob& job) {
 void backend::plan_from_chunks(const Cuda& device, const ChunksJob& job) {
   cuda::launch_blank(device, {job.rows, job.num_rows});
   cuda::launch_blank(device, {job.sources, job.num_rows});
-  const int64_t parts = ceil_div(cuda::kBlocksToFillGpu, greater<int64_t>(job.order.rows, 1));
+  const int64_t parts =
+      ceil_div(device_info().blocks_to_fill(), greater<int64_t>(job.order.rows, 1));
   cuda::launch<cuda::chunks_kernel>(device, job.order.rows * parts, cuda::kIndexThreads, job,
                                     static_cast<uint32_t>(parts));
 }

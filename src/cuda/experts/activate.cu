@@ -211,7 +211,7 @@ void backend::zero_empty_experts(const Cuda& device, const int32_t* offsets,
   const Matrix bytes(per_expert.data, DType::kByte, per_expert.rows, per_expert.cols * size,
                      per_expert.stride * size);
   const int64_t parts = lesser(ceil_div(vectors_per_row(bytes), kRowThreads),
-                               ceil_div(16 * kBlocksToFillGpu, bytes.rows));
+                               ceil_div(16 * device_info().blocks_to_fill(), bytes.rows));
   visit_alignment({bytes}, [&](auto aligned) {
     launch<zero_empty_kernel<decltype(aligned)::value>>(
         device, bytes.rows * parts, kRowThreads, offsets, bytes, static_cast<uint32_t>(parts));

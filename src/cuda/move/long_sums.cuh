@@ -124,7 +124,8 @@ __global__ void __launch_bounds__(kLongThreads, kLongBlocksPerSm)
 inline void launch_long_sums(const Cuda& device, const ReduceJob& job, const Sorted& sorted,
                              int32_t long_rows) {
   const int64_t most_slices = job.rows.rows / long_rows * ceil_div(job.out.cols, kWarp);
-  const int64_t blocks = lesser<int64_t>(most_slices, kLongBlocksPerSm * kMultiprocessors);
+  const int64_t blocks =
+      lesser<int64_t>(most_slices, kLongBlocksPerSm * device_info().multiprocessors);
   visit_float(job.out.dtype, [&](auto type) {
     visit_alignment({job.rows}, [&](auto aligned) {
       launch<long_sums_kernel<decltype(type), decltype(aligned)::value>>(

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "core/device_info.h"
 #include "cuda/common/columns.cuh"
 #include "cuda/move/tuning.h"
 
@@ -15,7 +16,7 @@ constexpr int kRowWarps = kRowThreads / kWarp;
 inline uint32_t count_padding_blocks(int64_t num_rows) {
   return static_cast<uint32_t>(
       std::max(ceil_div(num_rows, kRowThreads),
-               lesser<int64_t>(ceil_div(num_rows, kRowWarps), kBlocksToFillGpu)));
+               lesser<int64_t>(ceil_div(num_rows, kRowWarps), device_info().blocks_to_fill())));
 }
 
 /// Each lane looks at one row, then the warp zeroes those that are padding, and calls also(row). A

@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kRowThreads, kAligned ? ReduceSparse::kBlocksP
 
 void launch_sparse_reduce(const Cuda& device, const ReduceJob& job, const Routes& routes) {
   const int64_t chunks = lesser(ceil_div(vectors_per_row(job.out), kRowThreads),
-                                ceil_div(8 * kBlocksToFillGpu, job.out.rows));
+                                ceil_div(8 * device_info().blocks_to_fill(), job.out.rows));
   visit_float(job.out.dtype, [&](auto type) {
     visit_alignment({job.rows, job.out}, [&](auto aligned) {
       launch<sparse_reduce_kernel<decltype(type), decltype(aligned)::value>>(

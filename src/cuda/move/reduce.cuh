@@ -14,15 +14,14 @@ namespace tokenyard::detail::cuda {
 template <class T, bool kAligned, class Shape, class Lists>
 __global__ void __launch_bounds__(kRowThreads,
                                   lesser(Shape::kBlocksPerSm, most_resident(kRowThreads)))
-    reduce_kernel(ReduceJob job, Lists lists, Teams teams) {
+    reduce_kernel(ReduceJob job, Lists lists, Teams teams, uint32_t first_wave) {
   const uint32_t token = teams.item(blockIdx.x);
   const auto columns =
       Columns<T, kAligned>::of(job.out, token, int64_t{teams.chunk(blockIdx.x)} * Shape::kVectors,
                                teams.lane(), teams.lanes());
   const bool active = token < job.out.rows && columns.any();
   if (active && teams.lane() == 0) lists.prefetch(job, static_cast<int32_t>(token));
-  if (kAligned && active && blockIdx.x < kMultiprocessors * Shape::kBlocksPerSm &&
-      Shape::kBlocksPerSm > 1)
+  if (kAligned && active && blockIdx.x < first_wave && Shape::kBlocksPerSm > 1)
     lists.template prefetch_rows<Shape, T>(job, static_cast<int32_t>(token), columns);
   await_inputs();
   if (!active) return;
@@ -38,7 +37,8 @@ void launch_reduce(const Cuda& device, const ReduceJob& job, const Lists& lists)
       using Shape = std::conditional_t<kAligned, AlignedShape, ReduceUnaligned>;
       const Teams teams = Teams::of(ceil_div(vectors_to_write(job.out), Shape::kVectors));
       launch<reduce_kernel<decltype(type), kAligned, Shape, Lists>>(
-          device, teams.blocks(job.out.rows), kRowThreads, job, lists, teams);
+          device, teams.blocks(job.out.rows), kRowThreads, job, lists, teams,
+          static_cast<uint32_t>(device_info().multiprocessors * Shape::kBlocksPerSm));
     });
   });
 }

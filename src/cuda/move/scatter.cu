@@ -219,7 +219,7 @@ bool fits_one_launch(int64_t num_rows, int64_t num_tokens) {
 void launch_scan(const Cuda& device, const ReduceJob& job, const ConstMatrix& ids) {
   const int64_t groups = ceil_div(job.out.rows, kScanTokens);
   const int64_t strips = ceil_div(vectors_to_write(job.out), kWarp);
-  const int64_t chunks = lesser(strips, ceil_div(kBlocksToFillGpu, groups));
+  const int64_t chunks = lesser(strips, ceil_div(device_info().blocks_to_fill(), groups));
   const int64_t share =
       lesser<int64_t>(ceil_div(ids.rows, groups), kScanTokens * kScanPrefetchRows);
   // A guess is worth making only if it takes one round of loads.

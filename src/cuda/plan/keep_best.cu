@@ -50,9 +50,9 @@ struct Pieces {
         count(num_slots > kFewSlots ? static_cast<int32_t>(ceil_div(num_slots, size)) : 0) {
     const int64_t room =
         count > 0 ? lesser<int64_t>(ceil_div(num_slots, kLeastPiece), kMostPieces) : 0;
-    owners = arena.take(room);
-    tallies = reinterpret_cast<Tally*>(arena.take(2 * room));
-    digit_counts = arena.take(ceil_div(room, 2) * kKeyBytes * kDigits);
+    owners = arena.take<int32_t>(room);
+    tallies = arena.take<Tally>(room);
+    digit_counts = arena.take<int32_t>(ceil_div(room, 2) * kKeyBytes * kDigits);
   }
 
   [[nodiscard]] __device__ int32_t first_from(int32_t position) const {

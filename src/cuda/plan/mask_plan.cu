@@ -26,8 +26,8 @@ struct Layout {
 
   Layout(Arena& arena, int64_t num_tokens, int64_t num_experts)
       : num_runs(ceil_div(num_tokens, kRun)),
-        runs{num_runs * num_experts, arena.take(num_runs * num_experts),
-             arena.take(num_runs * num_experts)},
+        runs{num_runs * num_experts, arena.take<int32_t>(num_runs * num_experts),
+             arena.take<int32_t>(num_runs * num_experts)},
         sums(arena, num_runs, num_experts) {}
 };
 

@@ -2,6 +2,7 @@
 #include <stdexcept>
 
 #include "core/backend.h"
+#include "core/device_info.h"
 #include "tokenyard/detail/cuda_status.h"
 
 namespace tokenyard::detail {
@@ -15,6 +16,7 @@ namespace {
 
 }  // namespace
 
+DeviceInfo device_info() { refuse(); }
 CudaVersions cuda_versions() { return {}; }
 void check_cuda_is_usable() { refuse(); }
 

@@ -8,32 +8,38 @@
 #include <cstdint>
 #include <limits>
 
-#include "cuda/common/tuning.h"
+#include "core/device_info.h"
 #include "cuda/runtime/block.h"
 #include "cuda/runtime/status.h"
 #include "tokenyard/device.h"
 
 namespace tokenyard::detail::cuda {
 
+/// Kernels with this much shared memory all split L1 the same way. A busy multiprocessor cannot
+/// change its split, so a kernel that launched early would crowd onto the few idle ones.
+constexpr int kCarveoutFromBytes = 4096;
+constexpr int kCarveoutPercent = 50;
+
 /// Sets a kernel up on its first launch. Returns whether the code that the current device runs for
 /// it waits in await_inputs(). The device's own version would not tell: a new GPU may be running
 /// PTX that was built for an old one.
 template <auto Kernel>
-bool prepare(bool has_dynamic_shared) {
-  static std::array<std::atomic<int>, 64> ptx_versions{};
-  int device = 0;
-  check_cuda(cudaGetDevice(&device));
-  if (device >= std::ssize(ptx_versions)) return false;
-  std::atomic<int>& version = ptx_versions[device];
+bool prepare(const Block& block) {
+  static std::array<std::atomic<int>, kKnownDevices> ptx_versions{};
+  std::atomic<int> unknown = 0;
+  const int device = current_device();
+  std::atomic<int>& version = device < kKnownDevices ? ptx_versions[device] : unknown;
   if (version == 0) {
     cudaFuncAttributes attributes{};
     check_cuda(cudaFuncGetAttributes(&attributes, Kernel));
-    if (has_dynamic_shared)
+    const auto fixed_bytes = static_cast<int>(attributes.sharedSizeBytes);
+    if (block.shared_bytes > 0) {
       check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                      kMostSharedBytes));
-    if (has_dynamic_shared || attributes.sharedSizeBytes >= kCarveoutFromBytes) {
+                                      device_info().shared_bytes - fixed_bytes));
+    }
+    if (block.shared_bytes > 0 || fixed_bytes >= kCarveoutFromBytes) {
       check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                      kCarveoutPercent));
+                                      block.prefers_shared ? 100 : kCarveoutPercent));
     }
     version = attributes.ptxVersion;
   }
@@ -46,16 +52,18 @@ template <auto Kernel, class... Args>
 void launch(const Cuda& device, int64_t blocks, Block block, const Args&... args) {
   if (blocks == 0) return;
   if (blocks > std::numeric_limits<int32_t>::max()) check_cuda(cudaErrorInvalidConfiguration);
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(block.cluster), 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
   config.blockDim = dim3(static_cast<unsigned>(block.threads));
   config.dynamicSmemBytes = block.shared_bytes;
   config.stream = static_cast<cudaStream_t>(device.stream);
-  config.attrs = &early;
-  config.numAttrs = prepare<Kernel>(block.shared_bytes > 0) ? 1 : 0;
+  config.attrs = attributes.data();
+  config.numAttrs = prepare<Kernel>(block) ? (block.cluster > 1 ? 2 : 1) : 0;
   check_cuda(cudaLaunchKernelEx(&config, Kernel, args...));
 }
 

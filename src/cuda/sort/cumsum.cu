@@ -90,7 +90,15 @@ __global__ void __launch_bounds__(kCumsumThreads)
 
 }  // namespace
 
-ColumnSums::ColumnSums(Arena& arena, int64_t rows, int64_t cols) {
+// A chunk has at least the rows that a block takes in one step.
+ColumnSums::ColumnSums(Arena& arena, int64_t rows, int64_t cols)
+    : totals_(arena.take<uint32_t>(
+          lesser<int64_t>(kCumsumMaxChunks, rows / (kCumsumThreads / kWarp * kCumsumRun)) * cols)) {
+}
+
+void ColumnSums::run(const Cuda& device, const CumsumJob& job) const {
+  const int64_t rows = job.in.rows;
+  const int64_t cols = job.in.cols;
   const bool is_short = rows <= int64_t{kCumsumThreads / kCumsumNarrowLanes} * kCumsumRun * 2;
   const auto lanes = std::bit_ceil(
       static_cast<uint32_t>(lesser<int64_t>(cols, is_short ? kCumsumNarrowLanes : kWarp)));
@@ -98,17 +106,14 @@ ColumnSums::ColumnSums(Arena& arena, int64_t rows, int64_t cols) {
   const int64_t step = int64_t{kCumsumThreads / lanes} * kCumsumRun;
   const int64_t steps = ceil_div(rows, step);
   // A second step is cheaper than a second launch.
-  const int64_t wanted = lesser<int64_t>(kCumsumMaxChunks, ceil_div(kBlocksToFillGpu, strips));
+  const int64_t wanted =
+      lesser<int64_t>(kCumsumMaxChunks, ceil_div(device_info().blocks_to_fill(), strips));
   const int64_t chunk_rows = step * ceil_div(steps, steps <= 2 ? 1 : wanted);
   const int64_t chunks = ceil_div(rows, chunk_rows);
-  grid_ = {std::countr_zero(lanes), static_cast<uint32_t>(strips), static_cast<uint32_t>(chunks),
-           chunk_rows, reinterpret_cast<uint32_t*>(arena.take((chunks - 1) * cols))};
-}
-
-void ColumnSums::run(const Cuda& device, const CumsumJob& job) const {
-  const int64_t strips = grid_.strips;
-  launch<total_kernel>(device, strips * (grid_.chunks - 1), kCumsumThreads, job.in, grid_);
-  launch<cumsum_kernel>(device, strips * grid_.chunks, kCumsumThreads, job, grid_);
+  const Grid grid{std::countr_zero(lanes), static_cast<uint32_t>(strips),
+                  static_cast<uint32_t>(chunks), chunk_rows, totals_};
+  launch<total_kernel>(device, strips * (chunks - 1), kCumsumThreads, job.in, grid);
+  launch<cumsum_kernel>(device, strips * chunks, kCumsumThreads, job, grid);
 }
 
 }  // namespace cuda

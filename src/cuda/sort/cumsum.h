@@ -8,7 +8,7 @@
 
 namespace tokenyard::detail::cuda {
 
-/// Running sums down the columns of a non-empty matrix of one shape.
+/// Running sums down the columns of a non-empty matrix of up to `rows` rows.
 class ColumnSums {
  public:
   /// A block takes 2^lane_bits columns of a chunk of `chunk_rows` rows.
@@ -24,7 +24,7 @@ class ColumnSums {
   void run(const Cuda& device, const CumsumJob& job) const;
 
  private:
-  Grid grid_{};
+  uint32_t* totals_;
 };
 
 }  // namespace tokenyard::detail::cuda

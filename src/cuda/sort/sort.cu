@@ -87,28 +87,22 @@ __global__ void __launch_bounds__(kIndexThreads) blank_kernel(Blank blank) {
   fill_blank(blank.data, blank.size);
 }
 
+/// Scratch has room for short tiles, so that its size does not depend on the device.
 DigitCount::Result lay_out_counts(Arena& arena, int32_t size, int32_t bins) {
-  const auto depth = [&](int tile) { return ceil_div(ceil_div(size, tile), kMultiprocessors); };
-  const bool is_short =
-      depth(kShortTileSize) <= kShortTileDepth && depth(kShortTileSize) == depth(kTileSize);
-  const int32_t tile_size = is_short ? kShortTileSize : kTileSize;
-  const int64_t tiles = ceil_div(size, tile_size);
-  const int64_t stride = round_up(bins, 4);
-  // Fewer ids must not need more scratch.
-  const int64_t short_tiles =
-      lesser<int64_t>(ceil_div(size, kShortTileSize), kShortTileDepth * kMultiprocessors);
-  int32_t* counts = arena.take(greater(tiles, short_tiles) * stride);
-  return {arena.take(size),
-          counts,
-          tile_size,
-          static_cast<int32_t>(tiles),
-          bins,
-          static_cast<int32_t>(stride),
-          tiles * stride > kMaxCountsPerBlock};
+  const auto stride = static_cast<int32_t>(round_up(bins, 4));
+  auto* counts = arena.take<int32_t>(ceil_div(size, kShortTileSize) * stride);
+  return {.ranks = arena.take<int32_t>(size), .counts = counts, .bins = bins, .stride = stride};
 }
 
-Sorted::Entry* take_entries(Arena& arena, int64_t size) {
-  return reinterpret_cast<Sorted::Entry*>(arena.take(2 * size));
+DigitCount::Result cut_into_tiles(DigitCount::Result result, int32_t size) {
+  const int multiprocessors = device_info().multiprocessors;
+  const auto depth = [&](int tile) { return ceil_div(ceil_div(size, tile), multiprocessors); };
+  const bool is_short =
+      depth(kShortTileSize) <= kShortTileDepth && depth(kShortTileSize) == depth(kTileSize);
+  result.tile_size = is_short ? kShortTileSize : kTileSize;
+  result.tiles = static_cast<int32_t>(ceil_div(size, result.tile_size));
+  result.is_running = int64_t{result.tiles} * result.stride > kMaxCountsPerBlock;
+  return result;
 }
 
 /// The last digit has one more bin, for the key `limit`.
@@ -123,23 +117,25 @@ void launch_blank(const Cuda& device, Blank blank) {
 }
 
 DigitCount::DigitCount(Arena& arena, int32_t size, int32_t bins)
-    : result_(lay_out_counts(arena, size, bins)), sums_(arena, result_.tiles, bins) {}
+    : result_(lay_out_counts(arena, size, bins)),
+      sums_(arena, ceil_div(size, kShortTileSize), bins) {}
 
 DigitCount::Result DigitCount::run(const Cuda& device, const IdSequence& sequence, int shift,
                                    int32_t mask, Blank blank) const {
-  const int64_t blocks = std::max<int64_t>(result_.tiles, ceil_div(blank.size, kBlankPerBlock));
-  launch<count_kernel>(device, blocks, kTileThreads, sequence, shift, mask, result_, blank);
-  const Matrix running(result_.counts, DType::kInt32, result_.tiles, result_.bins, result_.stride);
-  if (result_.is_running) sums_.run(device, {running, running, 0});
-  return result_;
+  const Result result = cut_into_tiles(result_, sequence.size());
+  const int64_t blocks = std::max<int64_t>(result.tiles, ceil_div(blank.size, kBlankPerBlock));
+  launch<count_kernel>(device, blocks, kTileThreads, sequence, shift, mask, result, blank);
+  const Matrix running(result.counts, DType::kInt32, result.tiles, result.bins, result.stride);
+  if (result.is_running) sums_.run(device, {running, running, 0});
+  return result;
 }
 
 RadixSort::RadixSort(Arena& arena, int32_t size, int32_t limit)
     : passes_(static_cast<int>(ceil_div(key_bits(limit), kDigitBits))),
       digit_bits_(static_cast<int>(ceil_div(key_bits(limit), passes_))),
       count_(arena, size, (1 << digit_bits_) + 1),
-      starts_(arena.take(int64_t{limit} + 1)),
-      entries_{take_entries(arena, size), take_entries(arena, size)} {}
+      starts_(arena.take<int32_t>(int64_t{limit} + 1)),
+      entries_{arena.take<Sorted::Entry>(size), arena.take<Sorted::Entry>(size)} {}
 
 Sorted RadixSort::run(const Cuda& device, const IdSequence& sequence, Blank blank) const {
   const int32_t size = sequence.size();

@@ -24,11 +24,11 @@ class DigitCount {
   struct Result {
     int32_t* ranks;   // [size] a position's bin << 16 | its rank within its tile and bin
     int32_t* counts;  // [tiles, bins], aligned for vectors
-    int32_t tile_size;
-    int32_t tiles;
+    int32_t tile_size = 0;
+    int32_t tiles = 0;
     int32_t bins;
     int32_t stride;
-    bool is_running;  // whether a row of counts includes the rows above
+    bool is_running = false;  // whether a row of counts includes the rows above
   };
 
   DigitCount(Arena& arena, int32_t size, int32_t bins);

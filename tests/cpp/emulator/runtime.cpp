@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <vector>
 
+#include "core/device_info.h"
+
 // Null unless AddressSanitizer is linked.
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): its names
 extern "C" [[gnu::weak]] void __sanitizer_start_switch_fiber(void**, const void*, size_t);
@@ -151,6 +153,12 @@ void run_grid(int64_t blocks, int threads, bool reversed, const std::function<vo
 }
 
 }  // namespace emulator
+
+/// It has the least shared memory of any GPU that we support.
+tokenyard::detail::DeviceInfo tokenyard::detail::device_info() {
+  return {
+      .capability = 86, .multiprocessors = 84, .shared_bytes = 99 << 10, .runs_sm90_gemms = false};
+}
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): CUDA's names
 void __syncthreads() { emulator::suspend(emulator::State::kAtBlockBarrier); }

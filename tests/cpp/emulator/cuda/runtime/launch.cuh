@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 
+#include "core/device_info.h"
 #include "cuda/runtime/block.h"
 #include "runtime.h"
 #include "tokenyard/device.h"
@@ -12,6 +14,8 @@ namespace tokenyard::detail::cuda {
 
 template <auto Kernel, class... Args>
 void launch(const Cuda& device, int64_t blocks, Block block, const Args&... args) {
+  if (block.shared_bytes > device_info().shared_bytes)
+    throw std::logic_error("too much shared memory");
   emulator::dynamic_shared = std::vector(block.shared_bytes, std::byte{0x7b});
   emulator::run_grid(blocks, block.threads, device.stream != nullptr, [&] { Kernel(args...); });
 }
