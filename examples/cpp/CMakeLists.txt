@@ -9,6 +9,9 @@ target_link_libraries(on_cpu PRIVATE tokenyard::tokenyard)
 add_executable(decode decode.cpp)
 target_link_libraries(decode PRIVATE tokenyard::tokenyard)
 
+add_executable(train train.cpp)
+target_link_libraries(train PRIVATE tokenyard::tokenyard)
+
 if(tokenyard_HAS_CUDA)
   add_executable(on_cuda on_cuda.cpp)  # calling the library needs no nvcc
   target_link_libraries(on_cuda PRIVATE tokenyard::tokenyard CUDA::cudart_static)

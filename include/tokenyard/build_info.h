@@ -10,6 +10,8 @@ struct BuildInfo {
   std::string_view cuda_architectures;
   /// The instruction set that the CPU kernels use: "baseline", "avx2", "avx512" or "neon".
   std::string_view cpu_isa;
+  /// TOKENYARD_GEMM: "auto", "portable" or "torch".
+  std::string_view gemm = "auto";
 };
 
 BuildInfo build_info();

@@ -7,28 +7,13 @@
 
 #include "tokenyard/activation.h"
 #include "tokenyard/device.h"
+#include "tokenyard/experts.h"
 #include "tokenyard/matrix.h"
 
 namespace tokenyard {
 
-/// One linear layer of every expert.
-struct ExpertLinear {
-  /// Expert 0's weight: [out, in], or [in, out] if `transposed`.
-  ConstMatrix weight;
-  /// Elements from one expert's weight to the next.
-  int64_t expert_stride = 0;
-  bool transposed = false;
-  /// [E, out]
-  std::optional<ConstMatrix> bias = std::nullopt;
-};
-
-/// All weights and biases have the tokens' dtype: float16, bfloat16 or float32.
-struct Experts {
-  int64_t count = 0;
-  ExpertLinear up;    ///< H to 2I, or to I if ungated
-  ExpertLinear down;  ///< I to H
-  Activation activation = {};
-};
+/// Whether `decode` takes this batch, and is quicker for it than a plan and `expert_mlp`.
+bool prefers_decode(const Device& device, int64_t num_tokens, int64_t k, const Experts& experts);
 
 /// The scratch that `decode` needs for these shapes on this device.
 size_t decode_scratch_bytes(const Device& device, int64_t num_tokens, int64_t k,
@@ -37,8 +22,8 @@ size_t decode_scratch_bytes(const Device& device, int64_t num_tokens, int64_t k,
 /// out[t] = the sum over j of weights[t, j] * down_e(activation(up_e(x[t]))), plus add[t], where
 /// e = expert_ids[t, j]. An id outside [0, experts.count) is skipped.
 ///
-/// Up to eight slots of an expert share one read of its weights. Beyond a few slots per expert, a
-/// plan and a GEMM library are faster. A token's result does not depend on the other tokens.
+/// Up to eight slots of an expert share one read of its weights. The dtype is float16, bfloat16 or
+/// float32. A token's result does not depend on the other tokens.
 void decode(const Device& device, ConstMatrix x, ConstMatrix expert_ids, ConstMatrix weights,
             const Experts& experts, Matrix out, Scratch scratch,
             std::optional<ConstMatrix> add = std::nullopt);

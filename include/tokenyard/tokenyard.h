@@ -5,6 +5,7 @@
 #include "tokenyard/build_info.h"
 #include "tokenyard/decode.h"
 #include "tokenyard/device.h"
+#include "tokenyard/experts.h"
 #include "tokenyard/fp8.h"
 #include "tokenyard/matrix.h"
 #include "tokenyard/movement.h"

@@ -1,5 +1,5 @@
 // What a back end provides: one overload of each function, chosen by its first argument.
-// The core has checked every job. Only plans, activate_backward and index work may be empty.
+// The core has checked every job. Only plans, schedules, activations and index work may be empty.
 #pragma once
 
 #include <cstddef>
@@ -8,6 +8,7 @@
 #include "core/arena.h"
 #include "core/compat/jobs.h"
 #include "core/experts/activate_job.h"
+#include "core/gemm/job.h"
 #include "core/gemm/stream_job.h"
 #include "core/move/fp8_job.h"
 #include "core/move/jobs.h"
@@ -57,6 +58,17 @@ void activate_backward(const Cpu&, const ActivateJob& job);
 void activate_backward(const Cuda&, const ActivateJob& job);
 void zero_empty_experts(const Cpu&, const int32_t* offsets, const Matrix& per_expert);
 void zero_empty_experts(const Cuda&, const int32_t* offsets, const Matrix& per_expert);
+
+void schedule(const Cpu&, const ScheduleJob& job);
+void schedule(const Cuda&, const ScheduleJob& job);
+void gemm(const Cpu&, const GemmJob& job);
+void gemm(const Cuda&, const GemmJob& job);
+void segment_sums(const Cpu&, const SegmentSumsJob& job);
+void segment_sums(const Cuda&, const SegmentSumsJob& job);
+void routing_gradient(const Cpu&, const RoutingGradientJob& job);
+void routing_gradient(const Cuda&, const RoutingGradientJob& job);
+void zero_padding(const Cpu&, const Routes& routes, const Matrix& rows);
+void zero_padding(const Cuda&, const Routes& routes, const Matrix& rows);
 
 void stream(const Cpu&, const StreamJob& job);
 void stream(const Cuda&, const StreamJob& job);

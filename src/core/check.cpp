@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "core/gemm/scalar_math.h"
+
 namespace tokenyard::detail {
 namespace {
 
@@ -118,8 +120,9 @@ void Check::array(Name name, std::span<const int32_t> values, int64_t size) cons
 }
 
 int64_t Check::width(const Activation& activation, int64_t up_width) const {
-  if (activation.kind > Activation::Kind::kRelu2 ||
-      activation.layout > Activation::Layout::kUngated)
+  bool is_known = false;
+  Formulas<ScalarMath<float>>(activation).visit_kind([&](auto) { is_known = true; });
+  if (!is_known || activation.layout > Activation::Layout::kUngated)
     fail("the activation has an unknown kind or layout");
   if (!(activation.limit >= 0)) fail("the activation's limit must be at least 0");
   if (activation.layout == Activation::Layout::kUngated) return up_width;
@@ -135,12 +138,16 @@ Routes Check::routes(const Plan& plan) const {
           static_cast<int32_t>(plan.k), num_rows};
 }
 
-Arena Check::scratch(Scratch memory, size_t needed) const {
+void Check::buffer(Name name, std::span<const std::byte> memory, size_t needed) const {
   if (memory.size() < needed) {
-    fail("scratch has ", std::ssize(memory), " bytes, but needs ", static_cast<int64_t>(needed));
+    fail(name, " has ", std::ssize(memory), " bytes, but needs ", static_cast<int64_t>(needed));
   }
-  input("scratch", {memory.data(), DType::kInt32, 1, static_cast<int64_t>(needed / 4)});
-  if (needed > 0 && address(memory.data()) % 16 != 0) fail("scratch is not 16-byte aligned");
+  input(name, {memory.data(), DType::kByte, 1, static_cast<int64_t>(needed)});
+  if (needed > 0 && address(memory.data()) % 16 != 0) fail(name, " is not 16-byte aligned");
+}
+
+Arena Check::scratch(Scratch memory, size_t needed) const {
+  buffer("scratch", memory, needed);
   return Arena(memory);
 }
 

@@ -43,6 +43,7 @@ class Check {
   void shape(Name name, const ConstMatrix& matrix, int64_t rows, int64_t cols, Name what) const;
   void apart(Name name, const ConstMatrix& a, Name other, const ConstMatrix& b) const;
   void array(Name name, std::span<const int32_t> values, int64_t size) const;
+  void buffer(Name name, std::span<const std::byte> memory, size_t needed) const;
 
   /// Returns the width that `activation` makes of `up_width` columns.
   int64_t width(const Activation& activation, int64_t up_width) const;

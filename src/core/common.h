@@ -83,6 +83,11 @@ constexpr bool is_float(DType dtype) {
   return false;
 }
 
+/// The dtype in which values of a float dtype are summed.
+constexpr DType sum_dtype(DType dtype) {
+  return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
+}
+
 /// Calls visit(T{}) with the element type of a float dtype. Kernels branch here, and comparisons
 /// are quicker than a switch's jump table, so the assertion stands in for its check.
 TOKENYARD_CALLS_ANY
@@ -115,6 +120,12 @@ template <class Void>
 TOKENYARD_INLINE Void* address_of(const MatrixView<Void>& matrix, int64_t row, int64_t col = 0) {
   using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
   return static_cast<Byte*>(matrix.data) + (row * matrix.stride + col) * size_of(matrix.dtype);
+}
+
+template <class Void>
+MatrixView<Void> as_bytes(const MatrixView<Void>& matrix) {
+  const int64_t size = size_of(matrix.dtype);
+  return {matrix.data, DType::kByte, matrix.rows, matrix.cols * size, matrix.stride * size};
 }
 
 /// An element of an int32 or int64 matrix.

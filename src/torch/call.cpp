@@ -15,21 +15,6 @@
 namespace tokenyard::binding {
 namespace {
 
-DType library_dtype(int32_t dtype) {
-  static const std::array<std::pair<int32_t, DType>, 6> known = {{
-      {aoti_torch_dtype_bfloat16(), DType::kBFloat16},
-      {aoti_torch_dtype_int32(), DType::kInt32},
-      {aoti_torch_dtype_float32(), DType::kFloat32},
-      {aoti_torch_dtype_int64(), DType::kInt64},
-      {aoti_torch_dtype_float16(), DType::kFloat16},
-      {aoti_torch_dtype_float64(), DType::kFloat64},
-  }};
-  for (const auto& [theirs, ours] : known) {
-    if (theirs == dtype) return ours;
-  }
-  return DType::kByte;
-}
-
 Matrix make_matrix(void* data, int32_t dtype, int64_t rows, int64_t cols, int64_t stride) {
   const DType type = library_dtype(dtype);
   const auto unit =
@@ -48,19 +33,6 @@ std::optional<int64_t> merged_stride(Shape sizes, Shape strides, int64_t if_sing
     covered *= sizes[i];
   }
   return stride.value_or(if_single);
-}
-
-std::pair<int32_t, int32_t> device_of(const Tensor& tensor) {
-  std::pair<int32_t, int32_t> device;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device.first));
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(tensor.get(), &device.second));
-  return device;
-}
-
-std::string device_name(std::pair<int32_t, int32_t> device) {
-  if (device.first == aoti_torch_device_type_cuda()) return "cuda:" + std::to_string(device.second);
-  return device.first == aoti_torch_device_type_cpu() ? "cpu"
-                                                      : "a device that is neither cpu nor cuda";
 }
 
 /// Looked up at run time, so that one build loads beside a torch with or without CUDA.
@@ -83,6 +55,55 @@ void on_torch_threads(int64_t count, int64_t grain, const RangeBody& body) {
 }
 
 }  // namespace
+
+DType library_dtype(int32_t dtype) {
+  static const std::array<std::pair<int32_t, DType>, 6> known = {{
+      {aoti_torch_dtype_bfloat16(), DType::kBFloat16},
+      {aoti_torch_dtype_int32(), DType::kInt32},
+      {aoti_torch_dtype_float32(), DType::kFloat32},
+      {aoti_torch_dtype_int64(), DType::kInt64},
+      {aoti_torch_dtype_float16(), DType::kFloat16},
+      {aoti_torch_dtype_float64(), DType::kFloat64},
+  }};
+  for (const auto& [theirs, ours] : known) {
+    if (theirs == dtype) return ours;
+  }
+  return DType::kByte;
+}
+
+DType library_dtype(torch::headeronly::ScalarType dtype) {
+  return library_dtype(torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype)));
+}
+
+bool has_integers(const Tensor& tensor) {
+  const DType type = library_dtype(dtype_of(tensor));
+  return type == DType::kInt32 || type == DType::kInt64;
+}
+
+bool has_floats(const Tensor& tensor) {
+  return library_dtype(dtype_of(tensor)) != DType::kByte && !has_integers(tensor);
+}
+
+std::pair<int32_t, int32_t> device_of(const Tensor& tensor) {
+  std::pair<int32_t, int32_t> device;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device.first));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(tensor.get(), &device.second));
+  return device;
+}
+
+std::string device_name(std::pair<int32_t, int32_t> device) {
+  if (device.first == aoti_torch_device_type_cuda()) return "cuda:" + std::to_string(device.second);
+  if (device.first == aoti_torch_device_type_meta()) return "meta";
+  return device.first == aoti_torch_device_type_cpu() ? "cpu"
+                                                      : "a device that is neither cpu nor cuda";
+}
+
+bool have_same_tokens(const Tensor& a, const Tensor& b) {
+  const Shape first = leading(shape_of(a));
+  const Shape second = leading(shape_of(b));
+  const bool one_is_flat = first.size() <= 1 || second.size() <= 1;
+  return one_is_flat ? count_of(first) == count_of(second) : std::ranges::equal(first, second);
+}
 
 Shape shape_of(const Tensor& tensor) {
   const auto sizes = tensor.sizes();
@@ -162,10 +183,7 @@ ConstMatrix Call::view(Name name, const Tensor& tensor, size_t trailing) {
 }
 
 void Call::expect_kind(Name name, const Tensor& tensor, bool floating) const {
-  if (!tensor.defined()) return;
-  const DType type = library_dtype(dtype_of(tensor));
-  const bool is_integer = type == DType::kInt32 || type == DType::kInt64;
-  if (type != DType::kByte && is_integer != floating) return;
+  if (!tensor.defined() || (floating ? has_floats(tensor) : has_integers(tensor))) return;
   fail(name, " has dtype ", torch::headeronly::toString(tensor.scalar_type()), ", but must be ",
        floating ? "float16, bfloat16, float32 or float64" : "int32 or int64");
 }
@@ -205,8 +223,10 @@ ExpertLinear Call::stacked(Name name, const Tensor& tensor) {
     return {{tensor.const_data_ptr(), type, sizes[1], sizes[2], strides[1]}, strides[0]};
   if (strides[1] == 1)
     return {{tensor.const_data_ptr(), type, sizes[2], sizes[1], strides[2]}, strides[0], true};
-  const Tensor& dense = temporaries_.emplace_back(torch::stable::contiguous(tensor));
-  return {{dense.const_data_ptr(), type, sizes[1], sizes[2]}, sizes[1] * sizes[2]};
+  Output dense = empty(sizes, dtype_of(tensor));
+  torch::stable::copy_(dense.tensor, tensor);
+  temporaries_.push_back(dense.tensor);
+  return {{dense.matrix.data, type, sizes[1], sizes[2]}, sizes[1] * sizes[2]};
 }
 
 std::span<int32_t> Call::array(Name name, const Tensor& tensor) {
@@ -255,6 +275,14 @@ Output Call::empty(Shape shape, int32_t dtype) const {
   const Tensor tensor(handle);
   return {tensor, make_matrix(tensor.mutable_data_ptr(), dtype, count_of(leading(shape)),
                               shape.back(), shape.back())};
+}
+
+Tensor Call::converted(const Tensor& tensor, torch::headeronly::ScalarType dtype) const {
+  if (tensor.scalar_type() == dtype) return tensor;
+  Output copy = empty(shape_of(tensor),
+                      torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype)));
+  torch::stable::copy_(copy.tensor, tensor);
+  return copy.tensor;
 }
 
 Scratch Call::scratch(size_t bytes) {

@@ -8,7 +8,9 @@
 #include <cstdint>
 #include <optional>
 #include <stdexcept>
+#include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "tokenyard/detail/error.h"
@@ -29,6 +31,16 @@ int64_t count_of(Shape shape);
 std::vector<int64_t> with_last(Shape shape, int64_t last);
 /// torch's code for a tensor's dtype.
 int32_t dtype_of(const Tensor& tensor);
+/// kByte for a dtype that the library does not know.
+DType library_dtype(int32_t dtype);
+DType library_dtype(torch::headeronly::ScalarType dtype);
+bool has_integers(const Tensor& tensor);
+bool has_floats(const Tensor& tensor);
+/// torch's code for the type of a tensor's device, and its index.
+std::pair<int32_t, int32_t> device_of(const Tensor& tensor);
+std::string device_name(std::pair<int32_t, int32_t> device);
+/// Whether their leading dimensions agree. Either may have flattened them.
+bool have_same_tokens(const Tensor& a, const Tensor& b);
 /// torch's code for the dtype in which values of `dtype` are summed.
 int32_t wide_dtype(DType dtype);
 
@@ -72,6 +84,7 @@ class Call {
   void expect_shape(Name name, const Tensor& tensor, Shape expected, Name what) const;
 
   [[nodiscard]] Output empty(Shape shape, int32_t dtype) const;
+  [[nodiscard]] Tensor converted(const Tensor& tensor, torch::headeronly::ScalarType dtype) const;
   Scratch scratch(size_t bytes);
 
  private:

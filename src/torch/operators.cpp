@@ -9,10 +9,10 @@
 namespace tokenyard::binding {
 namespace {
 
-std::tuple<std::string, std::string, std::string> build_info_op() {
+std::tuple<std::string, std::string, std::string, std::string> build_info_op() {
   const BuildInfo info = build_info();
   return {std::string(info.version), std::string(info.cuda_architectures),
-          std::string(info.cpu_isa)};
+          std::string(info.cpu_isa), std::string(info.gemm)};
 }
 
 std::tuple<int64_t, int64_t> cuda_versions_op() {
@@ -37,7 +37,7 @@ void define(torch::stable::detail::StableLibrary& library,
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tokenyard, library) {
-  define(library, {{"build_info", "() -> (str, str, str)", boxed<build_info_op>},
+  define(library, {{"build_info", "() -> (str, str, str, str)", boxed<build_info_op>},
                    {"cuda_versions", "() -> (int, int)", boxed<cuda_versions_op>}});
 }
 

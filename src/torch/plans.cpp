@@ -11,8 +11,6 @@
 namespace tokenyard::binding {
 namespace {
 
-using PlanTensors = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
-
 PlanOptions options_of(Call& call, const Tensor& slots, int64_t capacity, bool by_choice,
                        const OptionalTensor& priority, int64_t align) {
   return {.capacity = capacity == -1 ? std::nullopt : std::optional(capacity),
@@ -50,16 +48,11 @@ PlanTensors plan_op(const Tensor& expert_ids, int64_t num_experts, int64_t capac
   expect_few_slots(call, expert_ids);
   const ConstMatrix ids = call.integers("expert_ids", expert_ids);
   const PlanOptions options = options_of(call, expert_ids, capacity, by_choice, priority, align);
-  const int64_t num_rows = plan_num_rows(ids.rows, ids.cols, num_experts, options);
   if (check) {
     expect_ids_up_to("plan", "expert_ids", expert_ids, num_experts,
                      "an expert, or the skip marker -1 or num_experts");
   }
-  const Scratch scratch =
-      call.scratch(plan_scratch_bytes(call.device(), ids.rows, ids.cols, num_experts, options));
-  return make_plan(call, shape_of(expert_ids), num_experts, num_rows, [&](const Plan& out) {
-    plan(call.device(), ids, num_experts, out, scratch, options);
-  });
+  return plan_ids(call, expert_ids, ids, num_experts, options);
 }
 
 PlanTensors plan_from_mask_op(const Tensor& mask, int64_t num_rows, int64_t capacity,
@@ -79,6 +72,16 @@ PlanTensors plan_from_mask_op(const Tensor& mask, int64_t num_rows, int64_t capa
 
 }  // namespace
 
+PlanTensors plan_ids(Call& call, const Tensor& expert_ids, const ConstMatrix& ids,
+                     int64_t num_experts, const PlanOptions& options) {
+  const int64_t num_rows = plan_num_rows(ids.rows, ids.cols, num_experts, options);
+  const Scratch scratch =
+      call.scratch(plan_scratch_bytes(call.device(), ids.rows, ids.cols, num_experts, options));
+  return make_plan(call, shape_of(expert_ids), num_experts, num_rows, [&](const Plan& out) {
+    plan(call.device(), ids, num_experts, out, scratch, options);
+  });
+}
+
 Plan plan_view(Call& call, const Tensor& rows, const Tensor& sources) {
   call.expect_dimensions("plan.sources", sources, 1);
   Plan view{.rows = call.array("plan.rows", rows), .sources = call.array("plan.sources", sources)};
@@ -89,12 +92,9 @@ Plan plan_view(Call& call, const Tensor& rows, const Tensor& sources) {
 }
 
 void expect_tokens(const Call& call, Name name, const Tensor& tensor, const Tensor& plan_rows) {
-  const Shape given = leading(shape_of(tensor));
-  const Shape planned = leading(shape_of(plan_rows));
-  const bool one_is_flat = given.size() <= 1 || planned.size() <= 1;
-  if (one_is_flat ? count_of(given) != count_of(planned) : !std::ranges::equal(given, planned)) {
-    call.fail(name, " has shape ", shape_of(tensor), ", but the plan has ", planned, " tokens");
-  }
+  if (have_same_tokens(tensor, plan_rows)) return;
+  call.fail(name, " has shape ", shape_of(tensor), ", but the plan has ",
+            leading(shape_of(plan_rows)), " tokens");
 }
 
 std::optional<ConstMatrix> slot_values(Call& call, Name name, const OptionalTensor& values,

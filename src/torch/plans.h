@@ -3,10 +3,18 @@
 
 #include <cstdint>
 #include <optional>
+#include <tuple>
 
 #include "call.h"
 
 namespace tokenyard::binding {
+
+/// Its rows, sources, counts, offsets and demand.
+using PlanTensors = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
+
+/// `ids` is the view of `expert_ids`.
+PlanTensors plan_ids(Call& call, const Tensor& expert_ids, const ConstMatrix& ids,
+                     int64_t num_experts, const PlanOptions& options);
 
 /// The two arrays that dispatch and combine read.
 Plan plan_view(Call& call, const Tensor& rows, const Tensor& sources);

@@ -11,7 +11,6 @@ from tokenyard._runtime import checks
 
 KINDS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 LAYOUTS = ("halves", "interleaved", "ungated")
-SCHEMA = "int kind, int layout, float alpha, float limit, float up_offset"
 
 
 @dataclass(frozen=True)
@@ -54,8 +53,8 @@ def up_parts(activation: AnyActivation) -> int:
     return 1 if isinstance(activation, Activation) and activation.layout == "ungated" else 2
 
 
-def arguments(activation: Activation) -> tuple[int, int, float, float, float]:
+def codes(activation: Activation) -> tuple[int, int, float, float, float]:
     """As operators take it."""
     limit = math.inf if activation.limit is None else activation.limit
-    codes = KINDS.index(activation.kind), LAYOUTS.index(activation.layout)
-    return *codes, float(activation.alpha), float(limit), float(activation.up_offset)
+    kind, layout = KINDS.index(activation.kind), LAYOUTS.index(activation.layout)
+    return kind, layout, float(activation.alpha), float(limit), float(activation.up_offset)

@@ -1,126 +1,169 @@
-"""Each expert's matrix products. This is the only file that knows how they run.
+"""The layer on PyTorch's grouped GEMM, between dispatch and combine.
 
-`offsets` is a plan's. Rows from `offsets[-1]` on are not read, and their results hold anything.
+It serves data-centre Blackwell, and weights of another library's subclass, whose own product must
+run. That GEMM leaves rows past the last offset unwritten, and nothing here reads them.
 """
 
-import math
-from functools import cache
-from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenyard._runtime.operator import bind
-
-_ALIGNMENT = 8  # elements in the 16 bytes that grouped_mm wants of every stride and address
-_MOST_GROUPS = 1023
+from tokenyard._experts.activation import LAYOUTS
+from tokenyard._experts.arguments import LayerArguments, fake_gradients, is_transposed, wanted_bits
+from tokenyard._experts.path import is_foreign
+from tokenyard._ops.movement import combine_op, dispatch_op, dispatch_slots
+from tokenyard._ops.plan import Plan
+from tokenyard._ops.scatter import gather_op
+from tokenyard._runtime.operator import Gradients, bind, bind_final, define
 
 _zero_empty_experts = bind("zero_empty_experts", lambda per_expert, offsets: None)
 
 
-@cache
-def _has_grouped_kernel(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
-
-
-def is_grouped(rows: Tensor) -> bool:
-    """Whether one launch does all experts. Otherwise a loop does, which waits for the offsets."""
-    return rows.dtype == torch.bfloat16 and _has_grouped_kernel(rows.device)
-
-
-def _aligned(tensor: Tensor, matrix_dims: int) -> Tensor:
-    """`tensor`, or a copy with its last one or two dimensions padded with zeros."""
-    *_, rows, cols = tensor.shape
+def _aligned(tensor: Tensor) -> Tensor:
+    """The GEMM wants 16-byte strides and addresses, and one of the last two dimensions dense."""
     *outer, down, across = tensor.stride()
-    sizes = (rows, cols)[-matrix_dims:]
-    if matrix_dims == 2 and across != 1:
-        cols, down, across = rows, across, down
-    if (
-        across == 1
-        and down >= cols
-        and math.gcd(*sizes, *outer, down) % _ALIGNMENT == 0
-        and tensor.data_ptr() % 16 == 0
-    ):
-        return tensor
-    padded = tensor.new_zeros(*tensor.shape[:-matrix_dims], *(n + -n % _ALIGNMENT for n in sizes))
-    corner = padded[..., : sizes[-1]]
-    (corner[:, : sizes[0]] if matrix_dims == 2 else corner).copy_(tensor)
-    return padded
+    rows, cols = tensor.shape[-2:]
+    is_dense = (across == 1 and down >= cols) or (
+        tensor.dim() == 3 and down == 1 and across >= rows
+    )
+    fits = is_dense and not any(n % 8 for n in (*outer, down * across, tensor.data_ptr() // 2))
+    return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _segments(offsets: Tensor, num_rows: int) -> list[tuple[int, slice]]:
-    """Each expert that has rows, and those rows."""
-    ends = offsets.tolist()
-    if ends[0] != 0 or ends != sorted(ends) or ends[-1] > num_rows:
-        raise ValueError(f"plan.offsets must rise from 0 to at most the {num_rows} rows")
-    return [(e, slice(a, b)) for e, (a, b) in enumerate(pairwise(ends)) if a < b]
+def _rows(source: Tensor, plan_rows: Tensor | None, sources: Tensor) -> Tensor:
+    return _aligned(source) if plan_rows is None else dispatch_op(source, plan_rows, sources, None)
 
 
-def _cut(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Undoes `_aligned`'s padding. A needless view would cost as much as a small kernel."""
-    return tensor if tensor.shape == shape else tensor[tuple(map(slice, shape))]
+def _multiply(
+    source: Tensor, weight: Tensor, plan_rows: Tensor | None, sources: Tensor, offsets: Tensor
+) -> Tensor:
+    """With `plan_rows`, `source` is the tokens, whose rows are made again for the backward pass."""
+    rows = _rows(source, plan_rows, sources)
+    if len(rows) == 0:
+        return rows.new_empty(0, weight.shape[1])
+    return functional.grouped_mm(rows, _aligned(weight).mT, offs=offsets[1:])
 
 
-def _batches(offsets: Tensor) -> list[tuple[int, Tensor]]:
-    """Where each call's experts start, and their ends.
-
-    A call always begins at row 0, so a later one has a stand-in expert for all rows before its own.
-    """
-    starts = range(0, max(offsets.shape[0] - 2, 1), _MOST_GROUPS - 1)
-    return [(start, offsets[start + 1 : start + 1 + _MOST_GROUPS]) for start in starts]
-
-
-def multiply(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-    """`[R, in]` by `[E, out, in]` gives `[R, out]`."""
-    shape = rows.shape[0], weight.shape[1]
-    if rows.numel() == 0 or weight.numel() == 0:
-        return rows.new_zeros(shape)
-    if not is_grouped(rows):
-        out = rows.new_empty(shape)
-        for expert, segment in _segments(offsets, shape[0]):
-            torch.mm(rows[segment], weight[expert].T, out=out[segment])
-        return out
-    rows, weight = _aligned(rows, 1), _aligned(weight, 2).mT
-    for start, ends in _batches(offsets):
-        count = ends.shape[0]
-        experts = weight if count == weight.shape[0] else weight[start : start + count]
-        part = functional.grouped_mm(rows, experts, offs=ends)
-        if start > 0:
-            part = part.where(torch.arange(shape[0], device=rows.device)[:, None] >= ends[0], out)
-        out = part
-    return _cut(out, shape)
+def _gradients(
+    source: Tensor,
+    weight: Tensor,
+    plan_rows: Tensor | None,
+    sources: Tensor,
+    offsets: Tensor,
+    grad: Tensor,
+    wanted: int,
+) -> list[Tensor]:
+    grads = []
+    if wanted & 1:
+        rows = _multiply(grad, weight.mT, None, sources, offsets)
+        is_rows = plan_rows is None
+        grads.append(rows if is_rows else combine_op(rows, plan_rows, sources, None, None))
+        grads[0] = grads[0].view(source.shape)
+    if wanted & 2:
+        flips, sides = is_transposed(weight), (_aligned(grad), _rows(source, plan_rows, sources))
+        left, right = sides[::-1] if flips else sides
+        if len(left) == 0:
+            out = left.new_empty(len(weight), left.shape[1], right.shape[1])
+        else:
+            out = functional.grouped_mm(left.T, right, offs=offsets[1:])
+        _zero_empty_experts(out.flatten(1), offsets)  # which the GEMM does not promise to write
+        grads.append(out.mT if flips else out)
+    return grads
 
 
-def weight_gradient(grad: Tensor, rows: Tensor, offsets: Tensor, like: Tensor) -> Tensor:
-    """The gradient of `multiply`'s weight, zero for an empty expert, and laid out as `like` is."""
-    if is_transposed(like):
-        return weight_gradient(rows, grad, offsets, like.mT).mT
-    if grad.numel() == 0 or rows.numel() == 0:
-        return rows.new_zeros(like.shape)
-    if is_grouped(rows):
-        left, right = _aligned(grad, 1).T, _aligned(rows, 1)
-        out, *later = (functional.grouped_mm(left, right, offs=e) for _, e in _batches(offsets))
-        if later:
-            out = torch.cat([out, *(part[1:] for part in later)])
-        out = _cut(out, like.shape).contiguous()
+def _backward(ctx: Any, grad: Tensor) -> Gradients:
+    wanted = ctx.needs_input_grad[:2]
+    grads = iter(_multiply_backward(*ctx.saved_tensors, grad, wanted_bits(wanted)))
+    return *(next(grads) if wants else None for wants in wanted), None, None, None
+
+
+_SCHEMA = "Tensor source, Tensor weight, Tensor? plan_rows, Tensor sources, Tensor offsets"
+_multiply_op = bind(
+    define("torch_grouped_mm", f"({_SCHEMA}) -> Tensor", _multiply),
+    lambda source, weight, _, sources, __: source.new_empty(sources.shape[0], weight.shape[1]),
+    lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    _backward,
+)
+_multiply_backward = bind_final(
+    define(
+        "torch_grouped_mm_backward", f"({_SCHEMA}, Tensor grad, int wanted) -> Tensor[]", _gradients
+    ),
+    lambda source, weight, *rest: fake_gradients((source, weight), rest[-1], [weight]),
+)
+
+
+def _fake_activate(
+    pre: Tensor,
+    weights: Tensor,
+    plan_rows: Tensor,
+    sources: Tensor,
+    kind: int,
+    layout: int,
+    *_: float,
+) -> Tensor:
+    return pre.new_empty(pre.shape[0], pre.shape[1] // (1 if LAYOUTS[layout] == "ungated" else 2))
+
+
+def _save_activate(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.activation = inputs[4:]
+    ctx.save_for_backward(*inputs[:4])
+
+
+_activate = bind(
+    "activate",
+    _fake_activate,
+    _save_activate,
+    lambda ctx, grad: (*_activate_backward(grad, *ctx.saved_tensors, *ctx.activation), *[None] * 7),
+)
+_activate_backward = bind_final(
+    "activate_backward",
+    lambda grad, pre, weights, *rest: (pre.new_empty(pre.shape), weights.new_empty(weights.shape)),
+)
+
+
+def _linear(
+    source: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    plan: Plan,
+    *,
+    gathers: bool = False,
+    bias_weights: Tensor | None = None,
+) -> Tensor:
+    num_rows = plan.sources.shape[0]
+    offsets = plan.offsets.clamp(0, num_rows).cummax(0).values  # the plan may be hand-made
+    out: Tensor
+    if is_foreign(weight):
+        rows = (
+            dispatch_op(source, plan.rows, plan.sources, None) if gathers else source.contiguous()
+        )
+        out = functional.grouped_mm(rows, weight.transpose(-2, -1), offs=offsets[1:])
     else:
-        out = rows.new_empty(like.shape)
-        for expert, segment in _segments(offsets, len(rows)):
-            torch.mm(grad[segment].T, rows[segment], out=out[expert])
-    _zero_empty_experts(out.flatten(1), offsets)
+        out = _multiply_op(source, weight, plan.rows if gathers else None, plan.sources, offsets)
+    if bias is None:
+        return out
+    numbers = torch.arange(num_rows, dtype=torch.int32, device=out.device)
+    experts = torch.bucketize(numbers, offsets[1:], right=True).where(plan.sources >= 0, -1)
+    biases: Tensor = gather_op(bias, experts, bias_weights, None)[0]
+    return out + biases
+
+
+def grouped_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
+    is_live = plan.sources[:, None] >= 0
+    return _linear(rows.where(is_live, 0), weight, bias, plan).where(is_live, 0)
+
+
+def expert_mlp(given: LayerArguments, plan: Plan) -> Tensor:
+    """The routing weights join the activation, so that the experts' results need not be saved."""
+    arrays = plan.rows, plan.sources
+    pre = _linear(given.x, given.w_up, given.b_up, plan, gathers=True)
+    activation = given.kind, given.layout, given.alpha, given.limit, given.up_offset
+    activated = _activate(pre, given.weights, *arrays, *activation)
+    by_row = None
+    if given.b_down is not None:
+        by_row = dispatch_slots(given.weights.reshape(-1, 1), *arrays).view(-1)
+    rows = _linear(activated, given.w_down, given.b_down, plan, bias_weights=by_row)
+    out: Tensor = combine_op(rows, *arrays, None, given.add)
     return out
-
-
-def is_transposed(weight: Tensor) -> bool:
-    return weight.stride(1) == 1 and weight.stride(2) > 1
-
-
-def empty_gradient(like: Tensor) -> Tensor:
-    """A tensor with the layout that `weight_gradient` gives."""
-    return like.new_empty(like.mT.shape).mT if is_transposed(like) else like.new_empty(like.shape)
-
-
-def safe_offsets(offsets: Tensor, rows: Tensor, num_rows: int) -> Tensor:
-    """Offsets from a plan that may be hand-made, kept within the rows without waiting for them."""
-    return offsets.clamp(0, num_rows).cummax(0).values if is_grouped(rows) else offsets

@@ -1,4 +1,4 @@
-"""expert_mlp: the choice of a path."""
+"""expert_mlp."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,31 +6,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenyard._experts import activation as _activation
-from tokenyard._experts.activation import SWIGLU, Activation, AnyActivation
-from tokenyard._experts.decode import infer, try_decoding
-from tokenyard._experts.fused_layer import fused_layer, plan_of
-from tokenyard._experts.layer_checks import checked_operands
+from tokenyard._experts import fused, grouped_mm
+from tokenyard._experts.activation import SWIGLU, Activation, AnyActivation, codes
+from tokenyard._experts.arguments import (
+    LayerArguments,
+    allows_tf32,
+    autocast_dtype,
+    check_ahead,
+    converted,
+    layer_arguments,
+)
 from tokenyard._experts.linear import grouped_linear
+from tokenyard._experts.path import is_foreign, may_use_torch, path_of, uses_torch
 from tokenyard._ops.movement import combine, dispatch
-from tokenyard._ops.plan import Plan
+from tokenyard._ops.plan import Plan, plan
 from tokenyard._runtime import checks
+from tokenyard._runtime.library import ERRORS, translated
+from tokenyard._runtime.operator import are_plain, bare_operator
 
-_OP = "expert_mlp"
-
-
-def early_addend(x: Tensor, tokens: Tensor, add: Tensor | None) -> Tensor | None:
-    """`add`, unless autocast has narrowed x to `tokens`: it must not be rounded to that dtype."""
-    return add if tokens.dtype == x.dtype else None
+_bare_inference = bare_operator("expert_mlp_inference")
+_is_autocasting = torch._C._is_any_autocast_enabled
 
 
-def shaped_like(x: Tensor, out: Tensor, add: Tensor | None) -> Tensor:
-    """The result in x's shape and dtype, with any `add` that `early_addend` held back."""
+def with_late_addend(x: Tensor, out: Tensor, add: Tensor | None) -> Tensor:
+    """The result in x's shape and dtype. Where autocast has narrowed x, `add` joins only here."""
     if out.dim() != x.dim():
         out = out.view(x.shape)
-    if out.dtype == x.dtype:
-        return out
-    return (out if add is None else out.float() + add).to(x.dtype)
+    if add is not None:
+        out = out.float() + add
+    return out if out.dtype == x.dtype else out.to(x.dtype)
 
 
 def wants_grad(tensors: tuple[Any, ...]) -> bool:
@@ -41,22 +45,50 @@ def wants_grad(tensors: tuple[Any, ...]) -> bool:
     )
 
 
+def is_streamed(ids: Tensor, w_down: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a call without gradients would be. Not if the number of slots depends on data."""
+    fits = ids.numel() <= path_of(w_down, dtype).most_streamed_slots
+    if torch.compiler.is_compiling():
+        return torch.fx.experimental.symbolic_shapes.guard_or_false(fits)
+    return fits
+
+
 def unfused_rows(
     x: Tensor, planned: Plan, experts: tuple[Any, ...], activation: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """Each row's result, before it is weighted, with any function as the activation."""
     w_up, w_down, b_up, b_down = experts
     rows = activation(grouped_linear(dispatch(x, planned), w_up, planned, b_up))
-    checks.like(
-        _OP,
-        "activation's result",
-        rows,
-        (planned.sources.shape[0], w_down.shape[2]),
-        "w_down",
-        w_down,
-    )
+    shape = planned.sources.shape[0], w_down.shape[2]
+    checks.like("expert_mlp", "activation's result", rows, shape, "w_down", w_down)
     rows = rows.where(planned.sources[:, None] >= 0, 0).to(x.dtype)
     return grouped_linear(rows, w_down, planned, b_down)
+
+
+def _run(
+    given: LayerArguments,
+    routing: Tensor | Plan,
+    activation: AnyActivation,
+    autocast: torch.dtype | None,
+) -> Tensor:
+    trains, dtype = wants_grad(given), autocast or given.x.dtype
+    is_fused = isinstance(activation, Activation)
+    is_torchs = is_foreign(given.w_up) or is_foreign(given.w_down)
+    if not is_torchs and uses_torch(given.w_down, dtype):
+        is_torchs = (
+            trains or isinstance(routing, Plan) or not is_streamed(routing, given.w_down, dtype)
+        )
+    if is_fused and not is_torchs:
+        return fused.train(converted(given, autocast)) if trains else fused.infer(given, autocast)
+
+    check_ahead(given, is_fused)
+    given = converted(given, autocast)
+    planned = routing if isinstance(routing, Plan) else plan(routing, given.w_up.shape[0])
+    if isinstance(activation, Activation):
+        return grouped_mm.expert_mlp(given, planned)
+    experts = given.w_up, given.w_down, given.b_up, given.b_down
+    rows = unfused_rows(given.x, planned, experts, activation)
+    return combine(rows, planned, given.weights, add=given.add)
 
 
 def expert_mlp(
@@ -73,9 +105,9 @@ def expert_mlp(
 ) -> Tensor:
     """The whole expert layer: `y[t] = sum_j weights[t, j] * down_e(activation(up_e(x[t])))`.
 
-    For backward it saves its inputs, the plan and the pre-activation. On a GPU it waits for the
-    device, except in bfloat16 on Hopper and data-centre Blackwell. With ids, few tokens and no
-    gradient wanted, it takes a path that never waits, and may differ in the last bits.
+    For backward it saves its inputs, the plan and the pre-activation. It never waits for the
+    device. Given a Plan, a token's result has the same bits in any batch. With ids, few tokens and
+    no gradient wanted, it streams the weights, and may differ in the last bits.
 
     Args:
         x: `[..., H]` floats.
@@ -95,24 +127,24 @@ def expert_mlp(
     >>> expert_mlp(x, ids, weights, torch.randn(4, 24, 16), torch.randn(4, 16, 12)).shape
     torch.Size([5, 16])
     """
-    tensors = x, routing, weights, w_up, w_down, b_up, b_down, add
+    # A decoding step is over sooner than the general way below would be through Python.
     if (
-        isinstance(activation, Activation)
-        and (out := try_decoding(tensors, activation)) is not None
+        are_plain((x, routing, weights, w_up, w_down), (b_up, b_down, add))
+        and isinstance(activation, Activation)
+        and not (x.is_meta or _is_autocasting() or may_use_torch(x.device))
     ):
+        tensors = x, weights, w_up, w_down, b_up, b_down, add, routing, None, None
+        try:
+            out: Tensor = _bare_inference(*tensors, *codes(activation), allows_tf32(x), None)
+        except ERRORS as error:
+            raise translated(error) from None
         return out
 
-    tokens, w_up, w_down, b_up, b_down = checked_operands(*tensors, activation)
-    experts, early = (w_up, w_down, b_up, b_down), early_addend(x, tokens, add)
-    if not isinstance(activation, Activation):
-        planned = plan_of(routing, w_up)
-        out = combine(
-            unfused_rows(tokens, planned, experts, activation), planned, weights, add=early
-        )
-    elif isinstance(routing, Tensor) and not wants_grad(tensors):
-        out = infer(tokens, routing, weights, *experts, early, *_activation.arguments(activation))
-    else:
-        out = fused_layer(
-            tokens, routing, weights, *experts, early, *_activation.arguments(activation)
-        )
-    return shaped_like(x, out, add)
+    given = layer_arguments(x, routing, weights, w_up, w_down, activation, b_up, b_down, add)
+    autocast = autocast_dtype(x)
+    late = add if autocast not in (None, x.dtype) else None
+    if late is not None or x.is_meta:
+        check_ahead(given, isinstance(activation, Activation))
+    if late is not None:
+        given = given._replace(add=None)
+    return with_late_addend(x, _run(given, routing, activation, autocast), late)

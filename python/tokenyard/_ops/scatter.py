@@ -22,7 +22,7 @@ def _save_scatter(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _scatter_backward(ctx: Any, grad: Tensor) -> Gradients:
     token_idx, gates, rows = ctx.saved_tensors
-    grad_rows, grad_gates = _gather(grad, token_idx, gates, rows)
+    grad_rows, grad_gates = gather_op(grad, token_idx, gates, rows)
     return grad_rows, None, None if rows is None else grad_gates, None, None
 
 
@@ -42,15 +42,15 @@ def _gather_backward(ctx: Any, of_rows: Tensor, of_gates: Tensor) -> Gradients:
     tokens, token_idx, gates, rows = ctx.saved_tensors
     num_tokens = tokens.shape[0]
     grad_tokens = _scatter(of_rows, token_idx, gates, num_tokens, False)
-    grad_gates = None if gates is None else _gather(tokens, token_idx, gates, of_rows)[1]
+    grad_gates = None if gates is None else gather_op(tokens, token_idx, gates, of_rows)[1]
     if rows is None:
         return grad_tokens, None, grad_gates, None
     grad_tokens = grad_tokens + _scatter(rows, token_idx, of_gates, num_tokens, False)
-    return grad_tokens, None, grad_gates, _gather(tokens, token_idx, of_gates, None)[0]
+    return grad_tokens, None, grad_gates, gather_op(tokens, token_idx, of_gates, None)[0]
 
 
 _scatter = bind("scatter_combine", _fake_scatter, _save_scatter, _scatter_backward)
-_gather = bind("scatter_combine_backward", _fake_gather, _save_gather, _gather_backward)
+gather_op = bind("scatter_combine_backward", _fake_gather, _save_gather, _gather_backward)
 
 
 def scatter_combine(

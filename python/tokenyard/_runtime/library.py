@@ -16,6 +16,7 @@ class BuildInfo(TypedDict):
     version: str
     cuda_architectures: list[str] | None
     cpu_isa: str
+    gemm: str
 
 
 def _load() -> None:
@@ -46,14 +47,16 @@ def build_info() -> BuildInfo:
     """Describes this build.
 
     Returns a dict of `version`, `cuda_architectures` (such as `["80", "90"]`, or None in a
-    CPU-only build) and `cpu_isa`, the instruction set that the CPU kernels use.
+    CPU-only build), `cpu_isa`, the instruction set that the CPU kernels use, and `gemm`, which is
+    the setting of TOKENYARD_GEMM: "auto", "portable" or "torch".
     """
     try:
-        version, architectures, cpu_isa = torch.ops.tokenyard.build_info.bare()
+        version, architectures, cpu_isa, gemm = torch.ops.tokenyard.build_info.bare()
     except ERRORS as error:
         raise translated(error) from None
     return BuildInfo(
         version=version,
         cuda_architectures=architectures.split(",") if architectures else None,
         cpu_isa=cpu_isa,
+        gemm=gemm,
     )

@@ -1,7 +1,7 @@
 """Joins a compiled operator to its fake and autograd rules, and calls it the cheapest way."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import is_grad_enabled
@@ -11,13 +11,14 @@ from torch.compiler import is_compiling
 from tokenyard._runtime.library import ERRORS, translated
 
 Gradients = tuple[torch.Tensor | None, ...]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 Save = Callable[[Any, tuple[Any, ...], Any], None]
 
 
 _is_transforming = torch._C._are_functorch_transforms_active
 _any_requires_grad = torch._C._any_requires_grad
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_PLAIN_OR_NONE = frozenset((*_PLAIN, type(None)))
+PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+_PLAIN_OR_NONE = PLAIN | {type(None)}
 _written_in_python: dict[str, Callable[..., Any]] = {}
 
 
@@ -35,12 +36,19 @@ def bare_operator(name: str) -> Callable[..., Any]:
     return getattr(overload, "_op", overload)  # one Python call fewer
 
 
-def are_plain(tensors: tuple[Any, ...]) -> bool:
-    """Whether these are ordinary tensors or None, in a call that nothing traces or records."""
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def are_plain(tensors: tuple[Any, ...], optional: tuple[Any, ...]) -> bool:
+    """Whether these are ordinary tensors, in a call that nothing traces or records."""
     return (
         not is_compiling()
-        and _PLAIN_OR_NONE.issuperset(map(type, tensors))
-        and not (is_grad_enabled() and _any_requires_grad(*tensors))
+        and PLAIN.issuperset(map(type, tensors))
+        and _PLAIN_OR_NONE.issuperset(map(type, optional))
+        and not (is_grad_enabled() and _any_requires_grad(*tensors, *optional))
         and forward_ad._current_level < 0
         and not _is_transforming()
     )
@@ -124,8 +132,8 @@ def _direct(traced: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     """Skips the dispatcher, unless the first tensor is a subclass or has no data."""
 
     def call(*args: Any) -> Any:
-        first = args[0] if args[0] is not None else args[1]
-        return function(*args) if type(first) in _PLAIN and not first.is_meta else traced(*args)
+        first = args[0]
+        return function(*args) if type(first) in PLAIN and not first.is_meta else traced(*args)
 
     return call
 

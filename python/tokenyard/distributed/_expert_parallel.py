@@ -11,10 +11,14 @@ import torch
 from torch import Tensor
 
 from tokenyard._experts import layer as _layer
-from tokenyard._experts.activation import SWIGLU, AnyActivation
-from tokenyard._experts.decode import has_few_tokens
-from tokenyard._experts.layer_checks import checked_operands
-from tokenyard._experts.linear import FLOATS
+from tokenyard._experts.activation import SWIGLU, Activation, AnyActivation
+from tokenyard._experts.arguments import (
+    FLOATS,
+    autocast_dtype,
+    check_ahead,
+    converted,
+    layer_arguments,
+)
 from tokenyard._ops.movement import combine, dispatch, dispatch_slots
 from tokenyard._ops.plan import MAX_EXPERTS, Plan, Priority, plan, plan_from_mask, seating
 from tokenyard._runtime import checks
@@ -80,11 +84,13 @@ def _by_expert(
     return _Shipment(planned, rows, Trip(group), wanted)
 
 
-def _local_routing(ids: Tensor, rows: Tensor, w_up: Tensor, slots: int | None) -> Tensor | Plan:
+def _local_routing(ids: Tensor, w_down: Tensor, slots: int | None) -> Tensor | Plan:
     """Most slots that arrive are other ranks', so the buffer is cut to this one's."""
-    if slots is None or (not torch.is_grad_enabled() and has_few_tokens(rows, ids, w_up)):
+    if slots is None or (
+        not torch.is_grad_enabled() and _layer.is_streamed(ids, w_down, w_down.dtype)
+    ):
         return ids
-    return _cut(plan(ids, w_up.shape[0]), slots)
+    return _cut(plan(ids, w_down.shape[0]), slots)
 
 
 def expert_mlp(
@@ -128,13 +134,13 @@ def expert_mlp(
     ranks = group_size(_OP, group)
     try:
         checks.tensor(_OP, "expert_ids", expert_ids)
-        tokens, w_up, w_down, b_up, b_down = checked_operands(
-            x, expert_ids, weights, w_up, w_down, b_up, b_down, add, activation
-        )
+        given = layer_arguments(x, expert_ids, weights, w_up, w_down, activation, b_up, b_down, add)
         if expert_ids.dtype not in (torch.int32, torch.int64):
             raise ValueError(
                 f"{_OP}: expert_ids has dtype {expert_ids.dtype}, but must be int32 or int64"
             )
+        check_ahead(given, isinstance(activation, Activation))
+        tokens, _, w_up, w_down, b_up, b_down, *_ = converted(given, autocast_dtype(x))
         local = w_up.shape[0]
         experts = checks.integer(_OP, "the number of experts", local * ranks, 1, MAX_EXPERTS)
         wide = torch.promote_types(tokens.dtype, torch.float32)
@@ -167,11 +173,10 @@ def expert_mlp(
     )
     k = routing.shape[1] // 2
     ids = routing[:, k:].detach().int() - (group.rank() * local + 1)
-    here = _local_routing(ids, rows, w_up, ship.slots_received)
+    here = _local_routing(ids, w_down, ship.slots_received)
     sums = _layer.expert_mlp(
         rows, here, routing[:, :k], w_up, w_down, activation, b_up=b_up, b_down=b_down
     )
     sums, add = exchange(ship.trip.back(), [sums], ship.wanted[2:], [add])
-    return _layer.shaped_like(
-        x, combine(sums, ship.planned, add=_layer.early_addend(x, tokens, add)), add
-    )
+    early, late = (add, None) if tokens.dtype == x.dtype else (None, add)
+    return _layer.with_late_addend(x, combine(sums, ship.planned, add=early), late)

@@ -1,61 +1,44 @@
 #include "tokenyard/detail/activate.h"
 
 #include "core/backend.h"
-#include "core/check.h"
+#include "core/experts/checks.h"
 
 namespace tokenyard::detail {
 namespace {
 
 constexpr Check kCheck("expert_mlp");
 
-void check_like(Check::Name name, const Matrix& out, DType dtype, int64_t rows, int64_t cols) {
-  kCheck.output(name, out);
-  kCheck.dtype(name, out, dtype);
-  kCheck.shape(name, out, rows, cols, "to match the pre-activation");
-}
-
-ActivateJob job_of(const ConstMatrix& pre, const Plan& plan, const std::optional<Activation>& given,
-                   const std::optional<RowBias>& bias, const Matrix& out) {
+ActivateJob job_of(const ConstMatrix& pre, const Plan& plan, const ConstMatrix& weights,
+                   const Activation& activation) {
   const Routes routes = kCheck.routes(plan);
   kCheck.floats("the pre-activation", pre);
-  const Activation activation = given.value_or(kNoActivation);
-  const int64_t width = given ? kCheck.width(activation, pre.cols) : pre.cols;
   kCheck.shape("the pre-activation", pre, routes.num_rows, pre.cols, "one per row of the plan");
-  check_like("the activation", out, pre.dtype, pre.rows, width);
-  if (!bias) return {pre, {}, nullptr, routes, activation, out};
-  kCheck.dtype("the bias", bias->values, pre.dtype);
-  kCheck.shape("the bias", bias->values, kCheck.range("num_experts", bias->values.rows), pre.cols,
-               "one per column");
-  kCheck.array("the rows' experts", bias->experts, pre.rows);
-  return {pre, bias->values, bias->experts.data(), routes, activation, out};
+  kCheck.floats("weights", weights);
+  kCheck.shape("weights", weights, plan.num_tokens, plan.k, "one per slot");
+  return {pre, weights, routes, activation,
+          kCheck.range("the expert width", kCheck.width(activation, pre.cols), 1)};
 }
 
 }  // namespace
 
-void activate(const Device& device, ConstMatrix pre, const Plan& plan,
-              const std::optional<Activation>& activation, const std::optional<RowBias>& bias,
-              Matrix out) {
-  const ActivateJob job = job_of(pre, plan, activation, bias, out);
-  if (out.rows * out.cols == 0) return;
+void activate(const Device& device, ConstMatrix pre, const Plan& plan, ConstMatrix weights,
+              const Activation& activation, Matrix out) {
+  ActivateJob job = job_of(pre, plan, weights, activation);
+  job.out = checked_result(kCheck, "out", out, pre.dtype, pre.rows, job.width, "one per gate");
   std::visit([&](const auto& on) { backend::activate(on, job); }, device);
 }
 
 void activate_backward(const Device& device, ConstMatrix grad, ConstMatrix pre, const Plan& plan,
-                       ConstMatrix weights, const Activation& activation,
-                       const std::optional<RowBias>& bias, const ActivationGradients& out) {
-  ActivateJob job = job_of(pre, plan, activation, bias, out.scaled);
-  kCheck.range("the expert width", out.scaled.cols, 1);
+                       ConstMatrix weights, const Activation& activation, Matrix grad_pre,
+                       Matrix grad_weights) {
+  ActivateJob job = job_of(pre, plan, weights, activation);
   kCheck.dtype("grad", grad, pre.dtype);
-  kCheck.shape("grad", grad, pre.rows, out.scaled.cols, "like the activation");
-  check_like("its gradient", out.pre, pre.dtype, pre.rows, pre.cols);
-  kCheck.floats("weights", weights);
-  kCheck.shape("weights", weights, plan.num_tokens, plan.k, "one per slot");
-  kCheck.floats("their gradient", out.weights);
-  check_like("their gradient", out.weights, out.weights.dtype, plan.num_tokens, plan.k);
+  kCheck.shape("grad", grad, pre.rows, job.width, "like the activation");
   job.grad = grad;
-  job.weights = weights;
-  job.grad_pre = out.pre;
-  job.grad_weights = out.weights;
+  job.grad_pre =
+      checked_result(kCheck, "grad_pre", grad_pre, pre.dtype, pre.rows, pre.cols, "like pre");
+  job.grad_weights = checked_result(kCheck, "grad_weights", grad_weights, weights.dtype,
+                                    weights.rows, weights.cols, "one per slot");
   std::visit([&](const auto& on) { backend::activate_backward(on, job); }, device);
 }
 

@@ -3,7 +3,8 @@
 
 #include <cstdint>
 
-#include "core/experts/activate_job.h"
+#include "core/gemm/linear.h"
+#include "tokenyard/activation.h"
 
 namespace tokenyard::detail {
 
@@ -20,18 +21,16 @@ TOKENYARD_INLINE int64_t most_groups(int64_t num_slots, int64_t num_experts) {
                                   : num_experts + (num_slots - num_experts) / kGroupSlots;
 }
 
-/// out[slot] = activation(weight[expert] * in[slot / slots_per_row] + bias[expert]), for each slot
-/// that has an expert.
+/// For each slot that has an expert, out[slot] = linear(in[slot / slots_per_row]). The first of
+/// the two jobs activates that, and the second multiplies it by the slot's routing weight.
 struct StreamJob {
   ConstMatrix in;
   int32_t slots_per_row;
   ConstMatrix ids;
   int32_t num_experts;
-  ConstMatrix weight;
-  int64_t expert_stride;
-  bool transposed;
-  ConstMatrix bias;
-  Activation activation;
+  Linear linear;
+  Activation activation;  // ungated in the second
+  ConstMatrix weights;
   Matrix out;
   /// The first product gives each slot its own number in `rows`, or -1 if it is skipped, and may
   /// leave groups for the second.
@@ -54,10 +53,6 @@ struct StreamJob {
     return checked_index(
         ids.stride == k ? integer_at(ids, 0, slot) : integer_at(ids, slot / k, slot % k),
         num_experts);
-  }
-
-  [[nodiscard]] TOKENYARD_INLINE const void* weight_of(int32_t expert) const {
-    return address_of(weight, 0, expert * expert_stride);
   }
 };
 

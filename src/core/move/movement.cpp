@@ -37,9 +37,7 @@ void check_token_idx(const Check& check, const ConstMatrix& token_idx, int64_t n
 /// Integers move as bytes, so that back ends need kernels only for those and for floats.
 template <class View>
 View as_bytes_unless_float(View view) {
-  if (view.dtype != DType::kInt32 && view.dtype != DType::kInt64) return view;
-  const int64_t size = detail::size_of(view.dtype);
-  return {view.data, DType::kByte, view.rows, view.cols * size, view.stride * size};
+  return detail::is_float(view.dtype) ? view : detail::as_bytes(view);
 }
 
 void spread(const Device& device, const detail::SpreadJob& job) {

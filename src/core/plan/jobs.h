@@ -135,6 +135,12 @@ struct Routes {
     return checked_index(rows[token * k + choice], num_rows);
   }
 
+  /// A slot's row, or -1 if it has none or the row is another slot's.
+  [[nodiscard]] TOKENYARD_INLINE int32_t own_row(int32_t slot) const {
+    const int32_t found = checked_index(rows[slot], num_rows);
+    return found >= 0 && sources[found] == slot ? found : -1;
+  }
+
   /// Asks the slot too, so that no row of a hand-made plan is left unwritten.
   [[nodiscard]] TOKENYARD_INLINE bool is_padding(int32_t row) const {
     const int32_t slot = checked_index(sources[row], num_tokens * k);

@@ -2,11 +2,13 @@
 // group of slots with one expert, so no sum depends on the thread count.
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <numeric>
 #include <span>
 #include <utility>
 
 #include "core/backend.h"
+#include "cpu/runtime/convert.h"
 #include "cpu/runtime/isa.h"
 #include "cpu/runtime/parallel.h"
 
@@ -57,7 +59,13 @@ class TileMultiplier {
         gate_[col] = sums_[member][tile.gate_place(col)];
         up_[col] = sums_[member][tile.up_place(col)];
       }
-      isa_.kernels->activate(job_.activation, gate_.data(), up_.data(), width);
+      if (job_.is_first) {
+        isa_.kernels->activate(job_.activation, gate_.data(), up_.data(), width);
+      } else {
+        const auto [token, choice] = std::div(group.slots[member], static_cast<int>(job_.ids.cols));
+        const auto weight = float_at<float>(job_.weights, token, choice);
+        for (int col = 0; col < width; ++col) gate_[col] *= weight;
+      }
       kernels_.from_floats(gate_.data(), address_of(job_.out, group.slots[member], tile.first),
                            width);
     }
@@ -69,10 +77,10 @@ class TileMultiplier {
   /// Fills `count` places of the tile, bias included.
   void multiply(const Group& group, const OutputRun& tile, int place, int count) {
     const int64_t output = tile.output(place);
-    const int64_t offset =
-        group.expert * job_.expert_stride + output * (job_.transposed ? 1 : job_.weight.stride);
-    simd::StreamArgs args{address_of(job_.weight, 0, offset),
-                          job_.weight.stride,
+    const int64_t offset = group.expert * job_.linear.expert_stride +
+                           output * (job_.linear.transposed ? 1 : job_.linear.weight.stride);
+    simd::StreamArgs args{address_of(job_.linear.weight, 0, offset),
+                          job_.linear.weight.stride,
                           count,
                           job_.in.cols,
                           members(group),
@@ -82,9 +90,9 @@ class TileMultiplier {
       args.in[member] = address_of(job_.in, group.slots[member] / job_.slots_per_row);
       args.out[member] = &sums_[member][place];
     }
-    (job_.transposed ? kernels_.multiply_transposed : kernels_.multiply)(args);
-    if (job_.bias.data == nullptr) return;
-    kernels_.to_floats(address_of(job_.bias, group.expert, output), up_.data(), count);
+    (job_.linear.transposed ? kernels_.multiply_transposed : kernels_.multiply)(args);
+    if (job_.linear.bias.data == nullptr) return;
+    kernels_.to_floats(address_of(job_.linear.bias, group.expert, output), up_.data(), count);
     for (int member = 0; member < members(group); ++member) {
       for (int i = 0; i < count; ++i) args.out[member][i] += up_[i];
     }
@@ -107,7 +115,7 @@ void backend::stream(const Cpu& device, const StreamJob& job) {
   const std::span groups(job.groups,
                          std::count_if(job.groups, job.groups + job.most_groups(),
                                        [](const Group& group) { return group.expert >= 0; }));
-  const int outputs = job.transposed ? cpu::kTransposedTileOutputs : cpu::kTileOutputs;
+  const int outputs = job.linear.transposed ? cpu::kTransposedTileOutputs : cpu::kTileOutputs;
   const int64_t tiles = OutputRun::count(job, outputs);
   // With tiles outermost, threads get equal shares of the large groups and of the small.
   cpu::for_ranges(device, tiles * std::ssize(groups), outputs * job.in.cols,

@@ -1,7 +1,7 @@
 // The activation's loops. kernels.h says what each one does.
 #pragma once
 
-#include "core/experts/formulas.h"
+#include "core/gemm/formulas.h"
 #include "cpu/simd/kernels.h"
 #include "cpu/simd/math.h"
 
@@ -29,7 +29,7 @@ inline void activate(const Activation& activation, float* gate, const float* up,
   const Formulas<VectorMath> formulas(activation);
   formulas.visit_kind([&](auto kind) {
     for (int i = 0; i < count; i += kLanes)
-      store(gate + i, formulas.apply(kind, load<Floats>(gate + i), load<Floats>(up + i)).value);
+      store(gate + i, formulas.forward(kind, load<Floats>(gate + i), load<Floats>(up + i)));
   });
 }
 
@@ -39,12 +39,12 @@ inline float activate_backward(const Activation& activation, float weight, float
   Floats dot{};
   formulas.visit_kind([&](auto kind) {
     for (int i = 0; i < count; i += kLanes) {
-      const auto result = formulas.apply(kind, load<Floats>(gate + i), load<Floats>(up + i));
-      const auto given = load<Floats>(grad + i);
-      dot += lane_numbers() + i < count ? given * result.value : Floats{};
-      store(gate + i, given * weight * result.by_gate);
-      store(up + i, given * weight * result.by_up);
-      store(grad + i, result.value * weight);
+      const auto gradients = formulas.backward(kind, load<Floats>(gate + i), load<Floats>(up + i),
+                                               load<Floats>(grad + i), weight);
+      dot += lane_numbers() + i < count ? gradients.weight : Floats{};
+      store(gate + i, gradients.gate);
+      store(up + i, gradients.up);
+      store(grad + i, gradients.weighted);
     }
   });
   return total<float>(dot);

@@ -3,6 +3,7 @@
 #include "cpu/simd/activation.h"
 #include "cpu/simd/floats.h"
 #include "cpu/simd/fp8.h"
+#include "cpu/simd/panels.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/scores.h"
 #include "cpu/simd/stream.h"
@@ -30,6 +31,7 @@ constexpr Kernels kKernels{
     .scores = {softmax, sigmoids, sqrt_softplus},
     .make_keys = make_keys,
     .top_k = top_k,
+    .multiply_panels = {multiply_panels<float, Floats>, multiply_panels<double, Doubles>},
     .activate = activate,
     .activate_backward = activate_backward,
 };

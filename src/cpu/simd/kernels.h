@@ -43,6 +43,24 @@ struct StreamArgs {
   float* out[kMostInputs];
 };
 
+/// The lines of sums that stay in registers.
+constexpr int kPanelLines = 6;
+/// Elements from one row of a panel to the next. A power of two would crowd a few cache sets.
+constexpr int kPanelStride = 144;
+
+/// sums[i][j] += the sum over k of scalars[i * line_stride + k * depth_stride] * vectors[k][j], all
+/// float or all double. It rounds `lines` up to kPanelLines, and `width` up to a vector.
+struct PanelArgs {
+  const void* scalars;
+  int line_stride;
+  int depth_stride;
+  const void* vectors;
+  void* sums;
+  int lines;
+  int width;
+  int depth;
+};
+
 /// For rows of one float type.
 struct RowKernels {
   void (*sum)(const SumArgs& args);
@@ -79,6 +97,7 @@ struct Kernels {
   /// count + 1 and `ids` for k + 1.
   void (*top_k)(const uint32_t* keys, int count, int k, int32_t* scratch, int32_t* ids);
 
+  void (*multiply_panels[2])(const PanelArgs& args);  // float, double
   /// Overwrites `gate` with the activation.
   void (*activate)(const Activation& activation, float* gate, const float* up, int count);
   /// Overwrites `gate` and `up` with their gradients, and `grad` with the activation times

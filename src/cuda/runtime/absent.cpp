@@ -36,6 +36,11 @@ void backend::scatter(const Cuda&, const ReduceJob&, const IdSequence&, Arena) {
 void backend::activate(const Cuda&, const ActivateJob&) { refuse(); }
 void backend::activate_backward(const Cuda&, const ActivateJob&) { refuse(); }
 void backend::zero_empty_experts(const Cuda&, const int32_t*, const Matrix&) { refuse(); }
+void backend::schedule(const Cuda&, const ScheduleJob&) { refuse(); }
+void backend::gemm(const Cuda&, const GemmJob&) { refuse(); }
+void backend::segment_sums(const Cuda&, const SegmentSumsJob&) { refuse(); }
+void backend::routing_gradient(const Cuda&, const RoutingGradientJob&) { refuse(); }
+void backend::zero_padding(const Cuda&, const Routes&, const Matrix&) { refuse(); }
 void backend::stream(const Cuda&, const StreamJob&) { refuse(); }
 size_t backend::cumsum_bytes(const Cuda&, int64_t, int64_t) { refuse(); }
 void backend::cumsum(const Cuda&, const CumsumJob&, Arena) { refuse(); }

@@ -439,7 +439,5 @@ def count_waits():
 
 @pytest.mark.gpu
 def test_dropless_mode_waits_once_and_a_capacity_never(tmp_path):
-    if torch.cuda.get_device_capability()[0] not in (9, 10):
-        pytest.skip("the experts' GEMMs wait on this GPU")
     with contextlib.closing(Ranks(1, "nccl", tmp_path / "store")) as ranks:
         ranks.run(on_device, "cuda", count_waits)

@@ -1,12 +1,12 @@
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tokenyard as ty
-from helpers import assert_layer_close, random_ids
+from helpers import assert_all_equal, assert_layer_close, random_ids
 from test_layer import layer, problem
 from tokenyard import reference
-from tokenyard._experts import decode as _decode
+from tokenyard._experts.layer import is_streamed
+from tokenyard._experts.path import path_of
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -20,7 +20,7 @@ def test_both_sides_of_the_switch_over(device, dtype, transposed, hidden, width)
         ids, tensors = problem(tokens, dtype, hidden, width)
         if transposed:
             tensors[2:4] = [t.mT.contiguous().mT for t in tensors[2:4]]
-        paths.add(_decode.has_few_tokens(tensors[0], ids, tensors[2]))
+        paths.add(is_streamed(ids, tensors[3], dtype))
         expected = layer(reference, ids)(*(t.double() for t in tensors))
         assert_layer_close(layer(ty, ids)(*tensors), expected)
     assert paths == {False, True}
@@ -35,24 +35,28 @@ def test_a_token_does_not_depend_on_its_batch(device, dtype):
     assert torch.equal(whole[39:], ty.expert_mlp(x[39:], ids[39:], w[39:], w_up, w_down))
 
 
-@pytest.mark.gpu
-@pytest.mark.usefixtures("gpu")
-def test_the_most_slots_that_are_streamed():
-    _, tensors = problem(1365, torch.float16, experts=128)
-    ids = random_ids(1365, 128, 3)
-    assert _decode.has_few_tokens(tensors[0], ids, tensors[2])
-    expected = layer(reference, ids)(*(t.double() for t in tensors))
-    assert_layer_close(layer(ty, ids)(*tensors), expected)
+def test_the_most_slots_that_are_streamed(device):
+    _, tensors = problem(341, torch.float16, experts=1024)
+    ids = random_ids(341, 1024, 3)
+    most = path_of(tensors[3], torch.float16).most_streamed_slots // 3
+    x, weights, *experts, add = tensors
+    tensors = x[:most], weights[:most], *experts, add[:most]
+    expected = layer(reference, ids[:most])(*(t.double() for t in tensors))
+    assert_layer_close(layer(ty, ids[:most])(*tensors), expected)
 
 
-def test_a_gpu_streams_32_tokens_however_large_the_experts():
-    with FakeTensorMode(), torch.device("cuda"):
-        w_up = torch.empty(8, 28672, 4096)
-        streams = [
-            _decode.has_few_tokens(torch.empty(tokens, 4096), torch.empty(tokens, 3), w_up)
-            for tokens in (32, 33)
-        ]
-    assert streams == [True, False]
+@torch.no_grad()
+def test_autocast_converts_no_weights_for_a_few_tokens(device):
+    ids, tensors = problem(2)
+    expected = layer(ty, ids)(*tensors[:6])
+    with torch.autocast(device, torch.bfloat16):
+        assert torch.equal(layer(ty, ids)(*tensors[:6]), expected)
+        assert layer(ty, ids)(tensors[0].half(), *tensors[1:]).dtype == torch.float16
+        ids, tensors = problem(70)
+        out = layer(ty, ids)(*tensors[:6])
+    x, weights, *experts = tensors[:6]
+    rounded = layer(ty, ids)(x.bfloat16(), weights, *(t.bfloat16() for t in experts))
+    assert_all_equal([out], [rounded.float()])
 
 
 @pytest.mark.parametrize("place", range(7))

@@ -3,11 +3,11 @@ from functools import partial
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tokenyard as ty
 from helpers import FLOATS, assert_all_equal, assert_layer_close, assert_matches, random_ids
 from tokenyard import Activation, reference
-from tokenyard._experts import grouped_mm as _gemm
 
 KINDS = ["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
@@ -77,16 +77,9 @@ def test_ready_plans_and_callables(device, dtype):
     assert_right(ty.plan_from_mask(tensors[1] > 0.7, 250), tensors)
 
 
-def test_more_experts_than_one_grouped_gemm_takes(device):
+def test_thousands_of_experts(device):
     ids, tensors = problem(900, torch.bfloat16, 16, 8, experts=2100)
     assert_right(ids, tensors[:4])
-
-
-def test_the_grouped_gemm_path_pads_and_batches(monkeypatch):
-    """PyTorch's grouped GEMM also runs on the CPU, where it is no faster than the loop."""
-    monkeypatch.setattr(_gemm, "is_grouped", lambda rows: True)
-    monkeypatch.setattr(_gemm, "_MOST_GROUPS", 3)
-    assert_right(*problem(hidden=65, width=11))
 
 
 @pytest.mark.parametrize("wanted", range(7))
@@ -98,11 +91,19 @@ def test_one_gradient_alone_is_the_same(device, wanted):
     assert_all_equal(torch.autograd.grad(layer(ty, ids)(*tensors).sum(), tensors[wanted]), expected)
 
 
-def test_frozen_weights_cost_no_gemm(monkeypatch):
+@pytest.mark.parametrize(
+    ("wanted", "ups", "downs"),
+    [([], 1, 1), ([0], 2, 2), ([3], 1, 2), ([5], 1, 1), ([0, 1, 2, 3], 3, 3)],
+)
+def test_each_pass_is_one_operator_and_frozen_inputs_cost_no_flops(wanted, ups, downs):
     ids, tensors = problem()
-    monkeypatch.delattr(_gemm, "weight_gradient")
-    layer(ty, ids)(tensors[0].requires_grad_(), *tensors[1:]).sum().backward()
-    assert tensors[0].grad.any()
+    leaves = [tensors[place].requires_grad_() for place in wanted]
+    with FlopCounterMode(display=False) as counter:
+        out = layer(ty, ids)(*tensors)
+        if leaves:
+            torch.autograd.grad(out, leaves, out)
+    assert len(counter.get_flop_counts()["Global"]) == 1 + bool(leaves)
+    assert counter.get_total_flops() == 2 * ids.numel() * 64 * 32 * (2 * ups + downs)
 
 
 def test_saves_only_its_inputs_the_plan_and_the_pre_activation(device):
@@ -211,16 +212,14 @@ def test_grouped_linear(device, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("gpu")
-def test_both_passes_replay_in_a_graph():
-    if torch.cuda.get_device_capability()[0] not in (9, 10):
-        pytest.skip("this GPU has no grouped GEMM")
-
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_both_passes_replay_in_a_graph(dtype):
     def step():
         leaves = [t.detach().requires_grad_() for t in tensors]
         out = layer(ty, ids)(*leaves)
         return out.detach(), *torch.autograd.grad(out.square().sum(), leaves)
 
-    (ids, tensors), graph = problem(300, torch.bfloat16), torch.cuda.CUDAGraph()
+    (ids, tensors), graph = problem(300, dtype), torch.cuda.CUDAGraph()
     step()
     with torch.cuda.graph(graph):
         results = step()

@@ -24,21 +24,31 @@ def samples():
     offsets = ty.plan(ids, 4, capacity=3).offsets
     experts = leaf(4, 12, 8), leaf(4, 6, 8).mT.detach().requires_grad_(), leaf(4, 12), leaf(4, 8)
     swiglu = 0, 0, 1.0, 7.0, 0.0
-    rows = torch.rand(12, 6), *plan, None, None
+    layer = leaf(5, 8), leaf(5, 2), *experts, leaf(5, 8)
+    frozen = [t.detach() for t in layer]
+    linear = leaf(12, 8), experts[0], experts[2], *plan, offsets, False
     return {
-        "activate": (*rows, *swiglu),
-        "activate_backward": (torch.rand(12, 3), torch.rand(5, 2), *rows, *swiglu),
-        "finish_rows": rows,
-        "decode": (
-            torch.rand(5, 8),
-            ids,
+        "activate": (leaf(12, 6), leaf(5, 2), *plan, *swiglu),
+        "activate_backward": (
+            torch.rand(12, 3),
+            torch.rand(12, 6),
             torch.rand(5, 2),
-            *(t.detach() for t in experts),
-            None,
+            *plan,
             *swiglu,
         ),
-        "grouped_linear": (leaf(12, 8), experts[0], experts[2], *plan, offsets),
-        "expert_mlp": (leaf(5, 8), leaf(5, 8), leaf(5, 2), *experts, *plan, offsets, True, *swiglu),
+        "grouped_linear": linear,
+        "expert_mlp": (*layer, ids, None, None, *swiglu, False),
+        "expert_mlp_inference": (*frozen, ids, None, None, *swiglu, False, torch.bfloat16),
+        "expert_mlp_backward": (
+            *frozen,
+            *plan,
+            offsets,
+            *swiglu,
+            False,
+            torch.rand(5, 8),
+            torch.rand(12, 12),
+            63,
+        ),
         "plan": (ids, 4, -1, False, None, 3, False),
         "plan_from_mask": (ids > 1, -1, 2, torch.rand(5, 2), 3),
         "route": (leaf(5, 8), 2, 1, True, 2.5, torch.rand(8), 2, 1, 2, None),

@@ -2,6 +2,7 @@
 // with one expert. Its warps split the depth, and their sums are added in a fixed order.
 #include "core/backend.h"
 #include "cuda/common/scalars.cuh"
+#include "cuda/gemm/quick_math.cuh"
 #include "cuda/gemm/stream/warp_sums.cuh"
 #include "cuda/runtime/launch.cuh"
 
@@ -68,6 +69,7 @@ template <class T, class WarpSums>
 __global__ void __launch_bounds__(kStreamThreads, kStreamBlocksPerSm)
     stream_kernel(StreamJob job, uint32_t tiles) {
   __shared__ Group group;
+  __shared__ float weights[kGroupSlots];
   __shared__ float sums[kStreamWarps][kGroupSlots][WarpSums::kOutputs];
   const auto index = static_cast<int32_t>(blockIdx.x / tiles);
   const OutputRun tile(job, WarpSums::kOutputs, blockIdx.x % tiles);
@@ -82,30 +84,39 @@ __global__ void __launch_bounds__(kStreamThreads, kStreamBlocksPerSm)
   __syncthreads();
   if (group.expert < 0) return await_inputs();
 
-  const Operands<T> in{job, tile, static_cast<const T*>(job.weight_of(group.expert)), group.slots};
+  // The last warp has the least of the depth.
+  if (const int member = kStreamThreads - 1 - static_cast<int>(threadIdx.x);
+      !job.is_first && member < kGroupSlots && group.slots[member] >= 0) {
+    const auto k = static_cast<int32_t>(job.ids.cols);
+    const int32_t slot = group.slots[member];
+    weights[member] = static_cast<float>(float_at(job.weights, slot / k, slot % k));
+  }
+  const Operands<T> in{job, tile, row_of<T>(job.linear.of(group.expert), 0), group.slots};
   WarpSums::run(in, sums[in.warp]);
   await_inputs();  // a warp may have had no share of the depth
   __syncthreads();
 
-  const Formulas<ScalarMath<float>> formulas(job.activation);
+  const FormulasFor<T> formulas(job.activation);
   for (int i = static_cast<int>(threadIdx.x); i < kGroupSlots * tile.width; i += kStreamThreads) {
     const int member = i / tile.width;
     const int col = i % tile.width;
     if (group.slots[member] < 0 || tile.first + col >= job.out.cols) continue;
     const auto total = [&](int place) {
-      float sum = job.bias.data != nullptr
-                      ? widen(row_of<T>(job.bias, group.expert)[tile.output(place)])
+      float sum = job.linear.bias.data != nullptr
+                      ? widen(row_of<T>(job.linear.bias, group.expert)[tile.output(place)])
                       : 0;
 #pragma unroll
       for (const auto& of_warp : sums) sum += of_warp[member][place];
       return sum;
     };
-    const float gate = total(tile.gate_place(col));
-    const float up = total(tile.up_place(col));
-    formulas.visit_kind([&](auto kind) {
-      row_of<T>(job.out, group.slots[member])[tile.first + col] =
-          narrow<T>(formulas.apply(kind, gate, up).value);
-    });
+    float result = total(tile.gate_place(col));
+    if (job.is_first) {
+      const float up = total(tile.up_place(col));
+      formulas.visit_kind([&](auto kind) { result = formulas.forward(kind, result, up); });
+    } else {
+      result *= weights[member];
+    }
+    row_of<T>(job.out, group.slots[member])[tile.first + col] = narrow<T>(result);
   }
 }
 
@@ -125,14 +136,16 @@ void backend::stream(const Cuda& device, const StreamJob& job) {
   if (job.is_first && lists_groups(job)) launch<group_kernel>(device, 1, kGroupingThreads, job);
   visit_float(job.in.dtype, [&](auto type) {
     using T = decltype(type);
-    const bool is_aligned = is_vectorised(job.in) && is_vectorised(job.weight) &&
-                            job.expert_stride % kPerVector<T> == 0 &&
-                            (!job.transposed || job.out.cols % kPerVector<T> == 0);
+    const bool is_aligned = is_vectorised(job.in) && is_vectorised(job.linear.weight) &&
+                            job.linear.expert_stride % kPerVector<T> == 0 &&
+                            (!job.linear.transposed || job.out.cols % kPerVector<T> == 0);
     if constexpr (sizeof(T) == 2) {
-      if (is_aligned && job.transposed) return launch_stream<T, ColumnMajorSums<T>>(device, job);
+      if (is_aligned && job.linear.transposed)
+        return launch_stream<T, ColumnMajorSums<T>>(device, job);
       if (is_aligned) return launch_stream<T, RowMajorSums<T>>(device, job);
     } else if constexpr (sizeof(T) == 4) {
-      if (is_aligned && !job.transposed) return launch_stream<T, PlainSums<T, true>>(device, job);
+      if (is_aligned && !job.linear.transposed)
+        return launch_stream<T, PlainSums<T, true>>(device, job);
     }
     if constexpr (sizeof(T) <= 4) launch_stream<T, PlainSums<T, false>>(device, job);
   });

@@ -38,7 +38,8 @@ struct Operands {
   /// Where an output's weights start, or null beyond the tile's end.
   [[nodiscard]] __device__ const T* weights(int place) const {
     const int64_t output = tile.output(place);
-    return output < 0 ? nullptr : weight + output * (job.transposed ? 1 : job.weight.stride);
+    return output < 0 ? nullptr
+                      : weight + output * (job.linear.transposed ? 1 : job.linear.weight.stride);
   }
 };
 
@@ -118,7 +119,7 @@ struct ColumnMajorSums {
         const int64_t at = first + v * 16 + in.quarter * 4;
 #pragma unroll
         for (int d = 0; d < 4; ++d)
-          a[v][d] = stream_if(at < in.depth(), weights, (at + d) * in.job.weight.stride);
+          a[v][d] = stream_if(at < in.depth(), weights, (at + d) * in.job.linear.weight.stride);
       }
       await_inputs();
 #pragma unroll
@@ -170,7 +171,8 @@ struct PlainSums {
       Wide<float> a[kRows];
 #pragma unroll
       for (int r = 0; r < kRows; ++r)
-        a[r] = load_four(weights[r], at, in.job.transposed ? in.job.weight.stride : 1, in.depth());
+        a[r] = load_four(weights[r], at, in.job.linear.transposed ? in.job.linear.weight.stride : 1,
+                         in.depth());
 #pragma unroll
       for (int member = 0; member < kGroupSlots; ++member) {
         if (x[member] == nullptr) break;

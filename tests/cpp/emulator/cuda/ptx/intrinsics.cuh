@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <numeric>
@@ -72,25 +73,36 @@ T* shared_memory() {
   return reinterpret_cast<T*>(emulator::dynamic_shared.data());
 }
 
+inline float quick_exp2(float x) { return std::exp2(x); }
+inline float quick_inverse(float x) { return 1 / x; }
+
 template <class S>
 S add_product(S sum, S a, S b) {
   return sum + a * b;
 }
 
+/// An mma on values of T. A lane's two words hold a quarter of a line's depth.
 template <class T>
-void mma(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
+void multiply_fragments(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
   const auto gather = [](uint32_t low, uint32_t high) {
     return emulator::WarpValues(emulator::exchange(low | uint64_t{high} << 32));
   };
   const emulator::WarpValues rows[] = {gather(a.x, a.z), gather(a.y, a.w)};
   const emulator::WarpValues columns = gather(b0, b1);
-  const auto at = [](const emulator::WarpValues& values, uint32_t line, uint32_t depth) {
-    return widen(T{static_cast<uint16_t>(values[line * 4 + depth / 4] >> depth % 4 * 16)});
-  };
   const uint32_t lane = threadIdx.x % 32;
-  for (uint32_t i = 0; i < 64; ++i)
-    sums[i / 16] +=
-        at(rows[i / 32], lane / 4, i % 16) * at(columns, lane % 4 * 2 + i / 16 % 2, i % 16);
+  for (uint32_t i = 0; i < 4; ++i) {
+    constexpr int kDepth = 32 / sizeof(T);
+    T row[kDepth];
+    T column[kDepth];
+    std::memcpy(row, &rows[i / 2][lane / 4 * 4], sizeof(row));
+    std::memcpy(column, &columns[(lane % 4 * 2 + i % 2) * 4], sizeof(column));
+    for (int k = 0; k < kDepth; ++k) sums[i] += widen(row[k]) * widen(column[k]);
+  }
+}
+
+template <class T>
+void mma(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
+  multiply_fragments<T>(sums, a, b0, b1);
 }
 
 template <class T>

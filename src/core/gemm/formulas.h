@@ -9,11 +9,6 @@
 
 namespace tokenyard::detail {
 
-/// Stands for no activation at all, which is not a kind that a caller can ask for.
-constexpr auto kIdentity = static_cast<Activation::Kind>(255);
-
-constexpr Activation kNoActivation{.kind = kIdentity, .layout = Activation::Layout::kUngated};
-
 template <class Math>
 class Formulas {
  public:
@@ -21,17 +16,17 @@ class Formulas {
   using Scalar = typename Math::Scalar;
   using Kind = Activation::Kind;
 
-  /// A result, and its derivatives by gate and by up.
-  struct Result {
-    Value value;
-    Value by_gate;
-    Value by_up;
+  /// What the backward pass makes of one column of weight * activation(gate, up).
+  struct Gradients {
+    Value gate;
+    Value up;
+    Value weight;    // this column's share
+    Value weighted;  // the product itself, which the next weight's gradient needs
   };
 
-  template <Kind kKind>
-  struct Tag {
-    static constexpr Kind kValue = kKind;
-  };
+  /// kIsPlain is for a gate and nothing else: no limit, offset or alpha.
+  template <Kind kKind, bool kIsPlain = false>
+  struct Tag {};
 
   TOKENYARD_INLINE explicit Formulas(const Activation& activation)
       : kind_(activation.kind),
@@ -40,13 +35,14 @@ class Formulas {
         limit_(static_cast<Scalar>(is_gated_ ? activation.limit : __builtin_huge_val())),
         up_offset_(static_cast<Scalar>(activation.up_offset)) {}
 
-  /// Calls visit(tag), for apply(). This keeps the branch on the kind out of the loops.
+  /// Calls visit(tag), for the functions below, or does nothing for an unknown kind. This keeps the
+  /// branch on the kind out of the loops. Most models use plain SwiGLU, which takes half the work.
   TOKENYARD_CALLS_ANY
   template <class Visit>
   TOKENYARD_INLINE void visit_kind(Visit visit) const {
     switch (kind_) {
       case Kind::kSilu:
-        return visit(Tag<Kind::kSilu>{});
+        return is_plain() ? visit(Tag<Kind::kSilu, true>{}) : visit(Tag<Kind::kSilu>{});
       case Kind::kGelu:
         return visit(Tag<Kind::kGelu>{});
       case Kind::kGeluTanh:
@@ -56,29 +52,60 @@ class Formulas {
       case Kind::kRelu2:
         return visit(Tag<Kind::kRelu2>{});
     }
-    visit(Tag<kIdentity>{});
   }
 
   /// `up` is not used if there is no gate. NaN passes through.
   template <class KindTag>
-  TOKENYARD_INLINE Result apply(KindTag, Value gate, Value up) const {
-    const Value zero{};
-    const Value limit = zero + limit_;
-    Value slope;
-    const Value value = function<KindTag::kValue>(gate > limit ? limit : gate, slope);
-    if (!is_gated_) return {value, slope, zero};
-    const Value below = up > limit ? limit : up;
-    const Value clamped = below < -limit ? -limit : below;
-    const Value factor = clamped + up_offset_;
-    return {value * factor, gate > limit ? zero : slope * factor, clamped == up ? value : zero};
+  TOKENYARD_INLINE Value forward(KindTag tag, Value gate, Value up) const {
+    return apply(tag, gate, up).value;
+  }
+
+  /// `grad` is the gradient of the weighted result.
+  template <class KindTag>
+  TOKENYARD_INLINE Gradients backward(KindTag tag, Value gate, Value up, Value grad,
+                                      Scalar weight) const {
+    const Result result = apply(tag, gate, up);
+    const Value weighted = grad * weight;
+    return {weighted * result.by_gate, weighted * result.by_up, grad * result.value,
+            result.value * weight};
   }
 
  private:
+  /// A result, and its derivatives by gate and by up.
+  struct Result {
+    Value value;
+    Value by_gate;
+    Value by_up;
+  };
+
+  [[nodiscard]] TOKENYARD_INLINE bool is_plain() const {
+    return is_gated_ && alpha_ == 1 && up_offset_ == 0 &&
+           limit_ == static_cast<Scalar>(__builtin_huge_val());
+  }
+
+  template <Kind kKind, bool kIsPlain>
+  TOKENYARD_INLINE Result apply(Tag<kKind, kIsPlain>, Value gate, Value up) const {
+    Value slope;
+    if constexpr (kIsPlain) {
+      const Value value = function<kKind>(gate, 1, slope);
+      return {value * up, slope * up, value};
+    } else {
+      const Value zero{};
+      const Value limit = zero + limit_;
+      const Value value = function<kKind>(gate > limit ? limit : gate, alpha_, slope);
+      if (!is_gated_) return {value, slope, zero};
+      const Value below = up > limit ? limit : up;
+      const Value clamped = below < -limit ? -limit : below;
+      const Value factor = clamped + up_offset_;
+      return {value * factor, gate > limit ? zero : slope * factor, clamped == up ? value : zero};
+    }
+  }
+
   template <Kind kKind>
-  TOKENYARD_INLINE Value function(Value x, Value& slope) const {
+  TOKENYARD_INLINE static Value function(Value x, Scalar alpha, Value& slope) {
     const Value zero{};
     if constexpr (kKind == Kind::kSilu) {
-      return times_sigmoid(x, x * alpha_, zero + alpha_, slope);
+      return times_sigmoid(x, x * alpha, zero + alpha, slope);
     } else if constexpr (kKind == Kind::kGeluTanh) {
       constexpr auto kLinear = static_cast<Scalar>(1.5957691216057308);  // 2 sqrt(2 / pi)
       constexpr auto kCubic = static_cast<Scalar>(1.5957691216057308 * 0.044715);
@@ -90,9 +117,6 @@ class Formulas {
       Math::normal(x, cdf, pdf);
       slope = cdf + x * pdf;
       return x * cdf;
-    } else if constexpr (kKind == kIdentity) {
-      slope = zero + 1;
-      return x;
     } else {
       static_assert(kKind == Kind::kRelu || kKind == Kind::kRelu2, "this kind has no formula");
       const Value positive = x < zero ? zero : x;

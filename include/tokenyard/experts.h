@@ -1,0 +1,102 @@
+// The expert layer for any batch, forward and backward, and the grouped linear layer by itself.
+//
+// These read `rows`, `sources` and `offsets` of a plan. Products are summed in float32 (float64
+// for float64), in an order that depends on neither the batch nor the thread count.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "tokenyard/activation.h"
+#include "tokenyard/device.h"
+#include "tokenyard/matrix.h"
+#include "tokenyard/plan.h"
+
+namespace tokenyard {
+
+/// One linear layer of every expert.
+struct ExpertLinear {
+  /// Expert 0's weight: [out, in], or [in, out] if `transposed`.
+  ConstMatrix weight;
+  /// Elements from one expert's weight to the next.
+  int64_t expert_stride = 0;
+  bool transposed = false;
+  /// [E, out]
+  std::optional<ConstMatrix> bias = std::nullopt;
+  /// Lets a GPU round float32 factors to TF32, which has 10 bits of mantissa.
+  bool allow_tf32 = false;
+};
+
+/// All weights and biases have the tokens' dtype.
+struct Experts {
+  int64_t count = 0;
+  ExpertLinear up;    ///< H to 2I, or to I if ungated
+  ExpertLinear down;  ///< I to H
+  Activation activation = {};
+};
+
+struct ExpertMlpOptions {
+  /// [T, H] floats that join the sum.
+  std::optional<ConstMatrix> add = std::nullopt;
+  /// Where to keep what `expert_mlp_backward` needs: `expert_mlp_saved_bytes` of memory on the
+  /// device, 16-byte aligned. Its content is private. It does not change the result.
+  std::optional<std::span<std::byte>> saved = std::nullopt;
+};
+
+/// `num_rows` is the plan's R.
+size_t expert_mlp_scratch_bytes(const Device& device, int64_t num_rows, const Experts& experts);
+size_t expert_mlp_saved_bytes(int64_t num_rows, const Experts& experts);
+
+/// out[t] = the sum over j of weights[t, j] * down_e(activation(up_e(x[t]))), plus add[t], where e
+/// is the expert of slot (t, j). A token's result has the same bits in any batch.
+void expert_mlp(const Device& device, ConstMatrix x, const Plan& plan, ConstMatrix weights,
+                const Experts& experts, Matrix out, Scratch scratch,
+                const ExpertMlpOptions& options = {});
+
+/// Where an ExpertLinear's gradients go. One that is left out costs nothing. An expert without
+/// rows gets zeros.
+struct LinearGradients {
+  /// Expert 0's, shaped like its weight.
+  std::optional<Matrix> weight = std::nullopt;
+  /// Elements from one expert's to the next.
+  int64_t expert_stride = 0;
+  /// [E, out]
+  std::optional<Matrix> bias = std::nullopt;
+};
+
+struct ExpertGradients {
+  std::optional<Matrix> x = std::nullopt;
+  /// Of any float dtype. It is 0 for a slot without a row.
+  std::optional<Matrix> weights = std::nullopt;
+  LinearGradients up = {};
+  LinearGradients down = {};
+};
+
+size_t expert_mlp_backward_scratch_bytes(const Device& device, int64_t num_rows,
+                                         const Experts& experts);
+
+/// The gradients of an `expert_mlp` call with these arguments, whose result has the gradient
+/// `grad`. That of `add` is `grad` itself. `saved` is not changed, so it may be used again.
+void expert_mlp_backward(const Device& device, ConstMatrix grad, ConstMatrix x, const Plan& plan,
+                         ConstMatrix weights, const Experts& experts,
+                         std::span<const std::byte> saved, const ExpertGradients& out,
+                         Scratch scratch);
+
+/// Enough for `grouped_linear` and for its backward pass.
+size_t grouped_linear_scratch_bytes(const Device& device, int64_t num_rows, int64_t num_experts,
+                                    const ExpertLinear& linear);
+
+/// out[r] = linear_e(rows[r]) for each row r of expert e. Padding rows become zeros.
+void grouped_linear(const Device& device, ConstMatrix rows, const Plan& plan,
+                    const ExpertLinear& linear, Matrix out, Scratch scratch);
+
+/// The gradients of `grouped_linear`. Padding rows of `grad` may hold anything, but those of `rows`
+/// must be finite, as the zeros of `dispatch` are.
+void grouped_linear_backward(const Device& device, ConstMatrix grad, ConstMatrix rows,
+                             const Plan& plan, const ExpertLinear& linear,
+                             std::optional<Matrix> grad_rows, const LinearGradients& grad_linear,
+                             Scratch scratch);
+
+}  // namespace tokenyard

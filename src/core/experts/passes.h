@@ -1,0 +1,57 @@
+// Runs the steps of a layer on a device, and leaves out those with nothing to write.
+#pragma once
+
+#include <variant>
+
+#include "core/backend.h"
+#include "tokenyard/experts.h"
+
+namespace tokenyard::detail {
+
+class Passes {
+ public:
+  /// Makes the schedule that all later steps follow.
+  Passes(const Device& device, const ScheduleJob& job) : device_(device), schedule_(job.out) {
+    std::visit([&](const auto& on) { backend::schedule(on, job); }, device_);
+  }
+
+  void gemm(GemmJob job) const {
+    job.schedule = schedule_;
+    const bool is_for_weights = job.epilogue == Epilogue::kWeightGradient;
+    if (job.width() == 0 || (is_for_weights ? job.rows.cols : schedule_.num_rows) == 0) return;
+    std::visit([&](const auto& on) { backend::gemm(on, job); }, device_);
+  }
+
+  /// The gradient of `linear`'s weight, from its `gathered` side and the other.
+  void weight_gradient(const ExpertLinear& linear, const LinearGradients& out,
+                       const ConstMatrix& gathered, bool gathers_inputs,
+                       const ConstMatrix& other) const {
+    if (!out.weight) return;
+    gemm({.epilogue = Epilogue::kWeightGradient,
+          .rows = gathered,
+          .gathers = true,
+          .allows_tf32 = linear.allow_tf32,
+          .out = *out.weight,
+          .right = other,
+          .out_stride = out.expert_stride,
+          .transposes_out = gathers_inputs != linear.transposed});
+  }
+
+  void bias_gradient(const LinearGradients& out, const ConstMatrix& grad, bool gathers,
+                     bool is_weighted, const Matrix& tile_sums) const {
+    if (!out.bias || grad.cols == 0) return;
+    const SegmentSumsJob job{schedule_, grad, gathers, is_weighted, tile_sums, *out.bias};
+    std::visit([&](const auto& on) { backend::segment_sums(on, job); }, device_);
+  }
+
+  void reduce(const ReduceJob& job, const Routes& routes) const {
+    if (job.out.rows * job.out.cols == 0) return;
+    std::visit([&](const auto& on) { backend::reduce(on, job, routes); }, device_);
+  }
+
+ private:
+  const Device& device_;
+  Schedule schedule_;
+};
+
+}  // namespace tokenyard::detail

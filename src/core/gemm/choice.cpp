@@ -1,0 +1,106 @@
+#include "core/gemm/choice.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "core/check.h"
+
+namespace tokenyard::detail {
+namespace {
+
+/// Slots per expert, on average, up to which streaming wins. See docs/performance.md.
+constexpr int64_t kStreamedOnGpu = 4;
+constexpr int64_t kStreamedOnCpu = 8;
+/// The stream kernel groups the slots by comparing every pair.
+constexpr int64_t kMostStreamedSlots = 1024;
+
+/// What F.grouped_mm does in one launch.
+bool suits_torch(const LayerShape& shape) {
+  const auto is_whole = [](int64_t size) { return size > 0 && size % 8 == 0; };
+  return shape.dtype == DType::kBFloat16 && shape.num_experts < 1024 && is_whole(shape.hidden) &&
+         is_whole(shape.width);
+}
+
+bool is_aligned(const ConstMatrix& matrix, int64_t expert_stride = 0) {
+  const auto lengths = static_cast<uintptr_t>(matrix.cols | matrix.stride | expert_stride);
+  return (reinterpret_cast<uintptr_t>(matrix.data) | lengths * size_of(matrix.dtype)) % 16 == 0;
+}
+
+/// Whether the copy engine can stride through it. True of the absent matrix.
+bool suits_tma(const ConstMatrix& matrix, int64_t expert_stride = 0) {
+  constexpr int64_t kMostStride = int64_t{1} << 38;
+  return is_aligned(matrix, expert_stride) && matrix.stride >= matrix.cols &&
+         matrix.stride < kMostStride && expert_stride < kMostStride;
+}
+
+}  // namespace
+
+std::string_view name_of(GemmOverride choice) {
+  switch (choice) {
+    case GemmOverride::kPortable:
+      return "portable";
+    case GemmOverride::kTorch:
+      return "torch";
+    case GemmOverride::kAuto:
+      break;
+  }
+  return "auto";
+}
+
+GemmOverride gemm_override() {
+  static const GemmOverride chosen = [] {
+    const char* variable = std::getenv("TOKENYARD_GEMM");
+    const std::string_view wanted = variable != nullptr && *variable != 0 ? variable : "auto";
+    for (const auto choice : {GemmOverride::kAuto, GemmOverride::kPortable, GemmOverride::kTorch}) {
+      if (name_of(choice) == wanted) return choice;
+    }
+    Check("tokenyard")
+        .fail("TOKENYARD_GEMM is '", wanted,
+              "', which is unknown. Unset it, or use one of: auto, portable, torch");
+  }();
+  return chosen;
+}
+
+LayerPath choose_path(const LayerShape& shape, const std::optional<DeviceInfo>& gpu,
+                      GemmOverride choice) {
+  const int64_t streamed =
+      std::min(kMostStreamedSlots, (gpu ? kStreamedOnGpu : kStreamedOnCpu) * shape.num_experts);
+  // Data-centre Blackwell's tensor cores are far faster than mma.sync can drive them.
+  const bool torch_is_faster = gpu && gpu->capability / 10 == 10;
+  const bool wants_torch =
+      choice == GemmOverride::kTorch || (choice == GemmOverride::kAuto && torch_is_faster);
+  return {.most_streamed_slots = shape.dtype == DType::kFloat64 ? -1 : streamed,
+          .uses_torch = wants_torch && suits_torch(shape)};
+}
+
+LayerPath layer_path(const Device& device, const LayerShape& shape) {
+  const bool is_gpu = std::holds_alternative<Cuda>(device);
+  return choose_path(shape, is_gpu ? std::optional(device_info()) : std::nullopt, gemm_override());
+}
+
+bool has_aligned_operands(const GemmJob& job) {
+  // A transposed weight's ups start in the middle of its rows.
+  const bool splits_rows = job.linear.transposed && job.sums_per_column() == 2 &&
+                           job.activation.layout == Activation::Layout::kHalves;
+  return is_aligned(job.rows) && is_aligned(job.right) &&
+         is_aligned(job.linear.weight, job.linear.expert_stride) &&
+         (!splits_rows || job.width() * size_of(job.dtype()) % 16 == 0);
+}
+
+GemmKernel choose_kernel(const GemmJob& job, const DeviceInfo& gpu, GemmOverride choice) {
+  const Linear& linear = job.linear;
+  const bool is_for_weights = job.epilogue == Epilogue::kWeightGradient;
+  const bool repeats_weights =
+      !is_for_weights && linear.expert_stride == 0 && job.schedule.num_experts > 1;
+  const bool fits = size_of(job.dtype()) == 2 && job.rows.rows > 0 && job.rows.cols > 0 &&
+                    job.schedule.num_rows > 0 && job.width() % 8 == 0 && !repeats_weights &&
+                    (job.gathers ? is_aligned(job.rows) : suits_tma(job.rows)) &&
+                    suits_tma(linear.weight, linear.expert_stride) && suits_tma(job.right) &&
+                    suits_tma(job.out, job.out_stride) && suits_tma(job.pre) &&
+                    suits_tma(job.grad_pre);
+  return fits && gpu.runs_sm90_gemms && choice != GemmOverride::kPortable ? GemmKernel::kSm90
+                                                                          : GemmKernel::kPortable;
+}
+
+}  // namespace tokenyard::detail

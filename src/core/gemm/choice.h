@@ -1,0 +1,32 @@
+// Which kernel runs. These are pure functions of shapes and of the device, and time nothing.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "core/device_info.h"
+#include "core/gemm/job.h"
+#include "tokenyard/detail/layer_path.h"
+
+namespace tokenyard::detail {
+
+enum class GemmOverride : uint8_t { kAuto, kPortable, kTorch };
+
+/// TOKENYARD_GEMM, as it was at the first call. It throws for an unknown value.
+GemmOverride gemm_override();
+std::string_view name_of(GemmOverride choice);
+
+/// `gpu` is absent on the CPU.
+LayerPath choose_path(const LayerShape& shape, const std::optional<DeviceInfo>& gpu,
+                      GemmOverride choice);
+
+enum class GemmKernel : uint8_t { kPortable, kSm90 };
+
+/// It does not look at the number of rows, so a token's bits do not depend on its batch.
+GemmKernel choose_kernel(const GemmJob& job, const DeviceInfo& gpu, GemmOverride choice);
+
+/// Whether every row of the GEMM's two operands is made of aligned 16-byte vectors.
+bool has_aligned_operands(const GemmJob& job);
+
+}  // namespace tokenyard::detail

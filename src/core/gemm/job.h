@@ -1,0 +1,152 @@
+// One description of a grouped GEMM, for every pass and back end. An absent matrix has null data.
+#pragma once
+
+#include <cstdint>
+
+#include "core/gemm/linear.h"
+#include "core/gemm/schedule.h"
+#include "tokenyard/activation.h"
+
+namespace tokenyard::detail {
+
+/// What becomes of the sums before their one rounding. In the first three, the sums are
+/// `linear`'s outputs for each of an expert's rows, bias included.
+enum class Epilogue : uint8_t {
+  /// out = the sums, times the row's routing weight if `is_weighted`.
+  kLinear,
+  /// out = activation(sums), and `pre`, if present, gets the sums.
+  kActivate,
+  /// The sums are the gradient of the weighted activation of `pre`. It writes `grad_pre`, `dots`
+  /// and, if present, out = that weighted activation. Padding rows become zeros.
+  kActivateBackward,
+  /// Each expert's out = its rows' transpose times its rows of `right`. The depth is its rows.
+  kWeightGradient,
+};
+
+/// The activation's columns that add up to one of `dots`.
+constexpr int kDotColumns = 64;
+
+struct GemmJob {
+  Epilogue epilogue;
+  Schedule schedule = {};
+  /// [R, n], or with `gathers` what the schedule's tokens index. Padding then reads as zeros.
+  ConstMatrix rows;
+  bool gathers = false;
+  Linear linear = {};
+  bool allows_tf32 = false;
+  Matrix out = {};
+
+  bool is_weighted = false;
+
+  Activation activation = {};
+  Matrix pre = {};
+  Matrix grad_pre = {};
+  /// [R, ceil(I / kDotColumns)] shares of the routing weight's gradient, in the dtype of the sums.
+  Matrix dots = {};
+  /// Takes the sums for zeros, when only the weighted activation is wanted.
+  bool skips_product = false;
+
+  /// [R, n], finite in padding rows.
+  ConstMatrix right = {};
+  /// Elements from one expert's `out` to the next.
+  int64_t out_stride = 0;
+  /// Whether `out` is stored with the columns of `right` as its rows.
+  bool transposes_out = false;
+
+  [[nodiscard]] TOKENYARD_INLINE DType dtype() const { return rows.dtype; }
+  [[nodiscard]] TOKENYARD_INLINE bool is_gated() const {
+    return activation.layout != Activation::Layout::kUngated;
+  }
+
+  /// The depth of the first three forms.
+  [[nodiscard]] TOKENYARD_INLINE int32_t depth() const {
+    return skips_product ? 0 : static_cast<int32_t>(rows.cols);
+  }
+
+  /// How many sums make one column of the result.
+  [[nodiscard]] TOKENYARD_INLINE int sums_per_column() const {
+    return epilogue == Epilogue::kActivate && is_gated() ? 2 : 1;
+  }
+
+  /// The result's columns, which a tile takes a run of.
+  [[nodiscard]] TOKENYARD_INLINE int32_t width() const {
+    return static_cast<int32_t>(epilogue == Epilogue::kWeightGradient ? right.cols
+                                : sums_per_column() == 2              ? linear.outputs() / 2
+                                                                      : linear.outputs());
+  }
+
+  /// The row of `rows` behind a row of the plan, or -1.
+  [[nodiscard]] TOKENYARD_INLINE int32_t source(int32_t row) const {
+    return gathers ? schedule.tokens[row] : row;
+  }
+
+  template <class S>
+  [[nodiscard]] TOKENYARD_INLINE S weight(int32_t row) const {
+    return static_cast<const S*>(schedule.weights)[row];
+  }
+
+  [[nodiscard]] TOKENYARD_INLINE Matrix out_of(int32_t expert) const {
+    return {address_of(out, 0, expert * out_stride), out.dtype, out.rows, out.cols, out.stride};
+  }
+};
+
+/// Where the gates and ups of a run of the activation's columns lie in the pre-activation: in two
+/// runs of up to `size` columns each. Interleaved, these are the two halves of one run.
+struct PreColumns {
+  int64_t first[2];
+  int count[2];
+
+  TOKENYARD_INLINE PreColumns(Activation::Layout layout, int64_t width, int64_t col, int size) {
+    const auto within = [&](int64_t left) {
+      return static_cast<int>(lesser<int64_t>(greater<int64_t>(left, 0), size));
+    };
+    first[0] = first[1] = col;
+    count[0] = count[1] = within(width - col);
+    switch (layout) {
+      case Activation::Layout::kHalves:
+        first[1] = width + col;
+        break;
+      case Activation::Layout::kInterleaved:
+        first[0] = 2 * col;
+        first[1] = 2 * col + size;
+        count[0] = within(2 * width - first[0]);
+        count[1] = within(2 * width - first[1]);
+        break;
+      case Activation::Layout::kUngated:
+        count[1] = 0;
+        break;
+    }
+  }
+};
+
+/// out[e] = the sum of expert e's rows, each times its routing weight if `is_weighted`. This is a
+/// bias's gradient. Each tile is summed first, so a busy expert takes no longer than the others.
+struct SegmentSumsJob {
+  Schedule schedule;
+  ConstMatrix rows;
+  bool gathers;
+  bool is_weighted;
+  Matrix tile_sums;  // scratch of [most_tiles, n], in the dtype of the sums
+  Matrix out;
+};
+
+/// A slot's routing weight's gradient is its row's `dots`, plus dot(grad[token], bias[expert]).
+struct RoutingGradientJob {
+  Schedule schedule;
+  Routes routes;
+  ConstMatrix dots;
+  ConstMatrix grad;
+  ConstMatrix bias;
+  Matrix out;
+
+  [[nodiscard]] TOKENYARD_INLINE int32_t expert(int32_t row) const {
+    int32_t low = 0;
+    for (int32_t high = schedule.num_experts; high - low > 1;) {
+      const int32_t middle = low + (high - low) / 2;
+      (schedule.segments[middle].begin <= row ? low : high) = middle;
+    }
+    return low;
+  }
+};
+
+}  // namespace tokenyard::detail

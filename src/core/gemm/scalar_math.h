@@ -1,0 +1,25 @@
+// The elementary functions of Formulas, for one value at a time.
+#pragma once
+
+#include <cmath>
+#include <type_traits>
+
+#include "core/gemm/formulas.h"
+#include "core/sigmoid.h"
+
+namespace tokenyard::detail {
+
+template <class S>
+struct ScalarMath {
+  using Value = S;
+  using Scalar = S;
+
+  TOKENYARD_INLINE static S sigmoid(S x) { return detail::sigmoid(x); }
+
+  TOKENYARD_INLINE static void normal(S x, S& cdf, S& pdf) {
+    cdf = (1 + std::erf(x * static_cast<S>(0.7071067811865476))) / 2;
+    pdf = std::exp(x * x / -2) * static_cast<S>(0.3989422804014327);
+  }
+};
+
+}  // namespace tokenyard::detail

@@ -1,0 +1,87 @@
+// A plan as the GEMMs read it. The device makes it, so that the host never waits for the offsets.
+#pragma once
+
+#include <cstdint>
+
+#include "core/arena.h"
+#include "core/plan/jobs.h"
+
+namespace tokenyard::detail {
+
+/// Every kernel cuts an expert's rows into tiles of this height.
+constexpr int kTileRows = 128;
+
+/// An expert's rows, without the padding at their end.
+struct alignas(16) Segment {
+  int32_t expert;
+  int32_t begin;
+  int32_t end;
+  int32_t first_tile;
+
+  [[nodiscard]] TOKENYARD_INLINE int32_t tiles() const {
+    return static_cast<int32_t>((static_cast<uint32_t>(end - begin) + kTileRows - 1) / kTileRows);
+  }
+};
+
+/// Whatever the plan held, every index here is in range, and no two segments overlap.
+struct Schedule {
+  int32_t num_experts = 0;
+  int32_t num_rows = 0;
+  int32_t most_tiles = 0;
+  int32_t* num_tiles = nullptr;
+  Segment* segments = nullptr;       // [E]
+  Segment* longest_first = nullptr;  // [E], in any order if there are very many
+  Segment* tiles = nullptr;          // [num_tiles] the segment that each one is part of
+  int32_t* tokens = nullptr;         // [R] the row that a gather reads, or -1 for padding
+  void* weights = nullptr;           // [R] routing weights, in the dtype of the sums
+
+  Schedule() = default;
+
+  Schedule(Arena& arena, int64_t rows, int64_t experts, DType dtype)
+      : num_experts(static_cast<int32_t>(experts)),
+        num_rows(static_cast<int32_t>(rows)),
+        most_tiles(static_cast<int32_t>(lesser(rows, rows / kTileRows + experts))),
+        num_tiles(arena.take<int32_t>(1)),
+        segments(arena.take<Segment>(experts)),
+        longest_first(arena.take<Segment>(experts)),
+        tiles(arena.take<Segment>(most_tiles)),
+        tokens(arena.take<int32_t>(rows)),
+        weights(arena.take<std::byte>(rows * size_of(sum_dtype(dtype)))) {}
+};
+
+struct ScheduleJob {
+  Routes routes;
+  const int32_t* offsets;
+  ConstMatrix weights = {};
+  /// Otherwise there are no weights, and a gather reads each row itself and leaves padding out.
+  bool by_token = true;
+  DType dtype;
+  bool sorts = false;  // whether `longest_first` is wanted
+  Schedule out;
+
+  [[nodiscard]] TOKENYARD_INLINE int32_t offset(int32_t expert) const {
+    return lesser(greater(offsets[expert], 0), routes.num_rows);
+  }
+
+  /// Fills in one row. weight_at(token, choice) reads `weights`.
+  TOKENYARD_CALLS_ANY
+  template <class WeightAt>
+  TOKENYARD_INLINE void record_row(int32_t row, WeightAt weight_at) const {
+    const int32_t slot = routes.is_padding(row) ? -1 : routes.sources[row];
+    out.tokens[row] = slot < 0 ? -1 : by_token ? slot / routes.k : row;
+    if (!by_token) return;
+    const double weight = slot < 0 ? 0 : weight_at(slot / routes.k, slot % routes.k);
+    if (dtype == DType::kFloat64) {
+      static_cast<double*>(out.weights)[row] = weight;
+    } else {
+      static_cast<float*>(out.weights)[row] = static_cast<float>(weight);
+    }
+  }
+
+  TOKENYARD_INLINE void record_segment(Segment segment) const {
+    out.segments[segment.expert] = segment;
+    for (int32_t i = 0; i < segment.tiles(); ++i) out.tiles[segment.first_tile + i] = segment;
+  }
+};
+
+}  // namespace tokenyard::detail

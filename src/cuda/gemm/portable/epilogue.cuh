@@ -1,0 +1,166 @@
+// A warp finishes its sums a slab at a time. They pass through shared memory, so that each lane
+// gets a Span of one row, and reads and writes whole vectors.
+#pragma once
+
+#include <cstdint>
+
+#include "core/gemm/tile_order.h"
+#include "cuda/gemm/portable/warp_tile.cuh"
+#include "cuda/gemm/quick_math.cuh"
+#include "cuda/gemm/span.cuh"
+
+namespace tokenyard::detail::cuda::portable {
+
+static_assert(kWarpColumns == kDotColumns);
+
+/// The spare columns put the rows that are written together in different banks.
+template <class T>
+using Slab = Sum<T>[kSlabRows][kWarpColumns + 8];
+
+/// The weight's outputs from the tile's column `line` on. With halves, a warp has 32 gates and then
+/// their ups.
+__device__ inline ColumnRun outputs_of_line(const GemmJob& job, const GemmTile& tile, int line) {
+  if (job.sums_per_column() == 2 && job.activation.layout == Activation::Layout::kHalves) {
+    constexpr int kHalf = kWarpColumns / 2;
+    const int64_t col = tile.col + line / kWarpColumns * kHalf + line % kHalf;
+    return {col + line / kHalf % 2 * int64_t{job.width()}, job.width() - col};
+  }
+  const int64_t output = int64_t{tile.col} * job.sums_per_column() + line;
+  return {output, job.linear.outputs() - output};
+}
+
+/// What the epilogue needs of the tile's rows. It is read while the products run.
+template <class T>
+struct RowFacts {
+  Sum<T> weights[kTileRows];
+  bool is_live[kTileRows];
+
+  __device__ void load(const GemmJob& job, const GemmTile& tile, int columns) {
+    const bool is_backward = job.epilogue == Epilogue::kActivateBackward;
+    const int32_t row = tile.begin + static_cast<int32_t>(threadIdx.x);
+    if (threadIdx.x >= kTileRows || row >= tile.end) return;
+    weights[threadIdx.x] = job.is_weighted || is_backward ? job.weight<Sum<T>>(row) : 1;
+    if (!is_backward) return;
+    is_live[threadIdx.x] = job.source(row) >= 0;
+    const PreColumns pre(job.activation.layout, job.width(), tile.col, columns);
+    for (int run = 0; run < 2; ++run) {
+      for (int col = 0; col < pre.count[run]; col += 128 / sizeof(T))
+        prefetch_to_l2(row_of<T>(job.pre, row) + pre.first[run] + col);
+    }
+  }
+};
+
+template <class T>
+class SlabFinisher {
+ public:
+  __device__ SlabFinisher(const GemmJob& job, const Slab<T>& slab) : job_(job), slab_(slab) {}
+
+  /// Stores the slab's first `rows` rows as they are, from (row, col) of `out` on.
+  __device__ void store(const Matrix& out, int64_t row, int64_t col, int rows) const {
+    col += lane() % 8 * kSpan;
+#pragma unroll 2
+    for (int r = lane() / 8; r < rows; r += 4)
+      sums(r, lane() % 8 * kSpan).store(row_of<T>(out, row + r) + col, out.cols - col);
+  }
+
+  /// `first` is the slab's first row in the tile, and `line` its first column.
+  __device__ void finish(const GemmTile& tile, const RowFacts<T>& facts, int first,
+                         int line) const {
+    const int rows = lesser(tile.end - tile.begin - first, kSlabRows);
+    const int32_t row = tile.begin + first;
+    const int64_t col = tile.col + line / job_.sums_per_column();
+    switch (job_.epilogue) {
+      case Epilogue::kLinear:
+        return scale(tile.expert, row, rows, col, facts.weights + first);
+      case Epilogue::kActivate:
+        return activate(tile.expert, row, rows, col);
+      case Epilogue::kActivateBackward:
+        return differentiate(row, rows, col, facts.weights + first, facts.is_live + first);
+      case Epilogue::kWeightGradient:
+        return;
+    }
+  }
+
+ private:
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+
+  [[nodiscard]] __device__ Span<T> sums(int row, int col) const {
+    Span<T> span;
+    constexpr int kPerLoad = kPerVector<Sum<T>>;
+#pragma unroll
+    for (int i = 0; i < kSpan; i += kPerLoad) {
+      const uint4 vector = *reinterpret_cast<const uint4*>(&slab_[row][col + i]);
+      memcpy(span.values + i, &vector, kVectorBytes);
+    }
+    return span;
+  }
+
+  __device__ void scale(int32_t expert, int32_t row, int rows, int64_t col,
+                        const Sum<T>* weights) const {
+    col += lane() % 8 * kSpan;
+    const ConstMatrix& biases = job_.linear.bias;
+    const int64_t count = job_.out.cols - col;
+    const auto bias =
+        biases.data != nullptr ? Span<T>::load(row_of<T>(biases, expert) + col, count) : Span<T>();
+#pragma unroll 2
+    for (int r = lane() / 8; r < rows; r += 4) {
+      Span<T> out = sums(r, lane() % 8 * kSpan);
+      out.add(bias);
+      out.scale(weights[r]);
+      out.store(row_of<T>(job_.out, row + r) + col, count);
+    }
+  }
+
+  __device__ void activate(int32_t expert, int32_t row, int rows, int64_t col) const {
+    const Activation::Layout layout = job_.activation.layout;
+    const FormulasFor<T> formulas(job_.activation);
+    const int lanes = job_.is_gated() ? 4 : 8;  // for each row
+    const int own = (lane() & (lanes - 1)) * kSpan;
+    const PreColumns in_slab(layout, lanes * kSpan, own, kSpan);
+    const PreColumns columns(layout, job_.width(), col + own, kSpan);
+    const ConstMatrix& biases = job_.linear.bias;
+    const auto bias = biases.data != nullptr ? PreSpans<T>::load(row_of<T>(biases, expert), columns)
+                                             : PreSpans<T>();
+#pragma unroll 1
+    for (int r = job_.is_gated() ? lane() / 4 : lane() / 8; r < rows; r += kWarp / lanes) {
+      PreSpans<T> pre{{sums(r, in_slab.first[0]), sums(r, in_slab.first[1])}};
+      pre.runs[0].add(bias.runs[0]);
+      pre.runs[1].add(bias.runs[1]);
+      if (job_.pre.data != nullptr) pre.store(row_of<T>(job_.pre, row + r), columns);
+      pre.activated(formulas, layout)
+          .store(row_of<T>(job_.out, row + r) + col + own, job_.width() - col - own);
+    }
+  }
+
+  __device__ void differentiate(int32_t row, int rows, int64_t col, const Sum<T>* weights,
+                                const bool* is_live) const {
+    const Activation::Layout layout = job_.activation.layout;
+    const FormulasFor<T> formulas(job_.activation);
+    const int own = lane() % 8 * kSpan;
+    const int64_t count = job_.width() - col - own;
+    const PreColumns columns(layout, job_.width(), col + own, kSpan);
+#pragma unroll 1
+    for (int top = 0; top < rows && col < job_.width(); top += 4) {
+      const int r = top + lane() / 8;
+      PreSpans<T> pre;
+      Span<T> grad;
+      Sum<T> dot = 0;
+      if (r < rows && is_live[r]) {
+        pre = PreSpans<T>::load(row_of<T>(job_.pre, row + r), columns);
+        grad = sums(r, own);
+        dot = pre.differentiate(formulas, layout, grad, weights[r], count);
+      }
+#pragma unroll
+      for (int mask = 1; mask < 8; mask *= 2) dot += shuffle_xor(dot, mask);
+      if (r >= rows) continue;
+      if (own == 0) row_of<Sum<T>>(job_.dots, row + r)[col / kDotColumns] = dot;
+      pre.store(row_of<T>(job_.grad_pre, row + r), columns);
+      if (job_.out.data != nullptr) grad.store(row_of<T>(job_.out, row + r) + col + own, count);
+    }
+  }
+
+  const GemmJob& job_;
+  const Slab<T>& slab_;
+};
+
+}  // namespace tokenyard::detail::cuda::portable

@@ -1,0 +1,222 @@
+// The grouped GEMM for every GPU from Ampere on, every dtype and every stride.
+//
+// A block takes a tile. All its threads copy both operands, gathering as they go, into a ring of
+// stages, and its warps multiply the oldest stage. Each sum goes down the whole depth in order.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/gemm/choice.h"
+#include "cuda/gemm/kernels.h"
+#include "cuda/gemm/portable/epilogue.cuh"
+#include "cuda/runtime/launch.cuh"
+
+namespace tokenyard::detail::cuda::portable {
+
+enum class Form : uint8_t { kWeightRows, kWeightColumns, kWeightGradient };
+
+template <class T, class Shape, Form kForm, bool kAligned, bool kUsesTf32>
+struct Config {
+  using Element = T;
+  using Blocks = Shape;
+  static constexpr bool kIsGradient = kForm == Form::kWeightGradient;
+  static constexpr bool kTf32 = kUsesTf32;
+  static constexpr int kDepth = Shape::kDepthBytes / sizeof(T);
+  using A = Stage<T, kTileRows, kDepth, !kIsGradient>;
+  using B = Stage<T, Shape::kColumns, kDepth, kForm == Form::kWeightRows>;
+  using Sums = WarpTile<T, Shape, A, B>;
+
+  template <class Of>
+  using Loader =
+      std::conditional_t<Of::kDepthIsContiguous, LineLoader<T, Of, Shape::kThreads, kAligned>,
+                         DepthLoader<T, Of, Shape::kThreads, kAligned, kIsGradient>>;
+};
+
+/// Runs the pipeline over `steps` stages.
+template <class C, bool kAllLive, class LoadA, class LoadB>
+__device__ __forceinline__ void multiply(typename C::Sums& sums, LoadA& a, LoadB& b, int steps) {
+  constexpr int kStages = C::Blocks::kStages;
+  constexpr int kStageBytes = C::Blocks::kStageBytes;
+  const auto next = [](int stage) {
+    return stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
+  };
+  int written = 0;
+  const auto load = [&](int step) {
+    if (step < steps) {
+      a.load(written);
+      b.load(written + C::A::kBytes);
+    }
+    commit_copies();
+    written = next(written);
+  };
+  const auto await_stage = [] {
+    await_copies<kStages - 2>();
+    __syncthreads();
+  };
+#pragma unroll 1
+  for (int step = 0; step < kStages - 1; ++step) load(step);
+
+  int stage = 0;
+  if constexpr (sizeof(typename C::Element) == 2) {
+    // Fragments are loaded one turn ahead, so the barrier comes before a stage's last products.
+    constexpr int kTurns = C::kDepth / 16;
+    typename C::Sums::Fragments fragments[2];
+    await_stage();
+    sums.load(fragments[0], stage, 0);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        if (turn == kTurns - 1) {
+          await_stage();
+          stage = next(stage);
+        }
+        sums.load(fragments[(turn + 1) % 2], stage, (turn + 1) % kTurns * 16);
+        if (turn == 0) load(step + kStages - 1);
+        sums.template multiply<kAllLive>(fragments[turn % 2]);
+      }
+    }
+  } else {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, stage = next(stage)) {
+      await_stage();
+      load(step + kStages - 1);
+      if constexpr (C::kTf32) {
+        sums.multiply_tf32(stage);
+      } else {
+        sums.multiply_plainly(stage);
+      }
+    }
+  }
+  await_copies<0>();
+  __syncthreads();
+}
+
+/// Calls finish(finisher, row) for each live slab, which starts at that row of the tile.
+template <class C, class Finish>
+__device__ __forceinline__ void for_each_slab(const GemmJob& job, const typename C::Sums& sums,
+                                              Finish finish) {
+  using T = typename C::Element;
+  using Shape = typename C::Blocks;
+  static_assert(sizeof(Slab<T>) * Shape::kThreads / kWarp <= Shape::kStages * Shape::kStageBytes);
+  Slab<T>& slab = shared_memory<Slab<T>>()[Shape::warp()];
+  const int lane = static_cast<int>(threadIdx.x % kWarp);
+#pragma unroll 1
+  for (int live = 0; live < lesser(sums.live_slabs, Shape::kSlabs); ++live) {
+#pragma unroll
+    for (int s = 0; s < Shape::kSlabs; ++s) {  // registers have no run-time index
+      if (s != live) continue;
+#pragma unroll
+      for (int i = 0; i < 4 * kColumnBlocks; ++i)
+        slab[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2] =
+            sums.sums[s][i / 4][i % 4];
+    }
+    __syncwarp();
+    finish(SlabFinisher<T>(job, slab), Shape::row(live));
+    __syncwarp();
+  }
+}
+
+template <class C>
+__device__ __forceinline__ void multiply_rows(const GemmJob& job, const GemmTile& tile) {
+  using T = typename C::Element;
+  __shared__ RowFacts<T> facts;
+  facts.load(job, tile, C::Blocks::kColumns);
+  typename C::template Loader<typename C::A> a(job.rows, job.depth(), [&](int line) {
+    return tile.begin + line < tile.end ? job.source(tile.begin + line) : -1;
+  });
+  auto b = [&] {
+    using Loader = typename C::template Loader<typename C::B>;
+    const ConstMatrix weight = job.linear.of(tile.expert);
+    const auto outputs = [&](int line) { return outputs_of_line(job, tile, line); };
+    if constexpr (C::B::kDepthIsContiguous) {
+      return Loader(weight, job.depth(),
+                    [&](int line) { return outputs(line).count > 0 ? outputs(line).first : -1; });
+    } else {
+      return Loader(weight, 0, job.depth(), nullptr, outputs);
+    }
+  }();
+  typename C::Sums sums(tile.end - tile.begin);
+  const int steps = (job.depth() + C::kDepth - 1) / C::kDepth;
+  if (sizeof(T) == 2 && tile.end - tile.begin > kTileRows - kSlabRows) {
+    multiply<C, true>(sums, a, b, steps);
+  } else {
+    multiply<C, false>(sums, a, b, steps);
+  }
+  for_each_slab<C>(job, sums, [&](const SlabFinisher<T>& finisher, int row) {
+    finisher.finish(tile, facts, row, C::Blocks::column());
+  });
+}
+
+/// Either operand may be the gathered one here, so no result is stored transposed.
+template <class C>
+__device__ __forceinline__ void multiply_along_rows(const GemmJob& job, const GemmTile& tile) {
+  using T = typename C::Element;
+  const auto loader = [&]<class Of>(Of, const ConstMatrix& matrix, bool gathers, int64_t first) {
+    return typename C::template Loader<Of>(
+        matrix, tile.begin, tile.end, gathers ? job.schedule.tokens : nullptr,
+        [&](int line) { return ColumnRun{first + line, matrix.cols - first - line}; });
+  };
+  auto a = loader(typename C::A{}, job.rows, !job.transposes_out, tile.row);
+  auto b = loader(typename C::B{}, job.right, job.transposes_out, tile.col);
+  const auto rows = static_cast<int>(lesser<int64_t>(job.rows.cols - tile.row, kTileRows));
+  typename C::Sums sums(rows);
+  multiply<C, true>(sums, a, b, (tile.end - tile.begin + C::kDepth - 1) / C::kDepth);
+  for_each_slab<C>(job, sums, [&](const SlabFinisher<T>& finisher, int row) {
+    finisher.store(job.out_of(tile.expert), tile.row + row, tile.col + C::Blocks::column(),
+                   lesser(rows - row, kSlabRows));
+  });
+}
+
+template <class C>
+__global__ void __launch_bounds__(C::Blocks::kThreads, C::Blocks::kBlocksPerSm)
+    gemm_kernel(GemmJob job, TileOrder order) {
+  await_inputs();
+  if (blockIdx.x >= order.count(job.schedule)) return;
+  const GemmTile tile = order.tile(job.schedule, blockIdx.x);
+  if constexpr (C::kIsGradient) {
+    multiply_along_rows<C>(job, tile);
+  } else {
+    multiply_rows<C>(job, tile);
+  }
+}
+
+template <class T, class Shape, bool kAligned, bool kUsesTf32 = false>
+void launch_gemm(const Cuda& device, GemmJob job) {
+  // Here `transposes_out` comes to mean that `right` is the operand to gather.
+  if (job.transposes_out) std::swap(job.rows, job.right);
+  const TileOrder order(job, Shape::kColumns);
+  Block block(Shape::kThreads, Shape::kStages * Shape::kStageBytes);
+  block.prefers_shared = true;
+  const auto run = [&]<Form kForm>() {
+    launch<gemm_kernel<Config<T, Shape, kForm, kAligned, kUsesTf32>>>(
+        device, order.most(job.schedule), block, job, order);
+  };
+  if (job.epilogue == Epilogue::kWeightGradient) {
+    run.template operator()<Form::kWeightGradient>();
+  } else if (job.linear.transposed) {
+    run.template operator()<Form::kWeightColumns>();
+  } else {
+    run.template operator()<Form::kWeightRows>();
+  }
+}
+
+using HalfShape = Shape<2, 2, 64, 4, 2>;
+using FloatShape = Shape<2, 4, 64, 3, 1>;
+/// For float64, whose sums take twice the registers, and for unaligned operands.
+using PlainShape = Shape<8, 1, 128, 3, 1>;
+
+template <class T>
+void launch_half_gemm(const Cuda& device, const GemmJob& job) {
+  if (!has_aligned_operands(job)) return launch_gemm<T, PlainShape, false>(device, job);
+  if constexpr (std::is_same_v<T, Half>) {
+    const int variant = getenv("PV") ? atoi(getenv("PV")) : 0;
+    if (variant == 1) return launch_gemm<T, Shape<2, 2, 128, 3, 2>, true>(device, job);
+    if (variant == 2) return launch_gemm<T, Shape<2, 4, 64, 4, 1>, true>(device, job);
+    if (variant == 3) return launch_gemm<T, Shape<2, 4, 128, 2, 1>, true>(device, job);
+  }
+  launch_gemm<T, HalfShape, true>(device, job);
+}
+
+}  // namespace tokenyard::detail::cuda::portable

@@ -1,0 +1,156 @@
+// An operand's share of one step of the depth in shared memory, and the threads that copy it there.
+//
+// A line is a row or a column of the tile of sums. A stage keeps the order of global memory: either
+// each line's depth is contiguous, or each depth's lines are.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/common/columns.cuh"
+#include "cuda/ptx/tensor_cores.cuh"
+
+namespace tokenyard::detail::cuda::portable {
+
+template <class T, int Lines, int Depth, bool DepthIsContiguous>
+struct Stage {
+  static constexpr int kLines = Lines;
+  static constexpr int kDepth = Depth;
+  static constexpr bool kDepthIsContiguous = DepthIsContiguous;
+  static constexpr int kRows = kDepthIsContiguous ? kLines : kDepth;
+  static constexpr int kVectors = (kDepthIsContiguous ? kDepth : kLines) / kPerVector<T>;  // a row
+  static constexpr int kBytes = kRows * kVectors * kVectorBytes;
+
+  /// Vectors are swapped about, so that the same one of eight rows lies in eight sets of banks.
+  __device__ static int vector_at(int row, int vector) {
+    const int swap = kVectors >= 8 ? row % 8 : row / (8 / lesser(kVectors, 8)) % kVectors;
+    return (row * kVectors + (vector ^ swap)) * kVectorBytes;
+  }
+
+  __device__ static int at(int line, int depth) {
+    const int along = kDepthIsContiguous ? depth : line;
+    return vector_at(kDepthIsContiguous ? line : depth, along / kPerVector<T>) +
+           along % kPerVector<T> * static_cast<int>(sizeof(T));
+  }
+};
+
+/// Copies `count` values, which may be any number, and fills the vector up with zeros.
+template <class T, bool kAligned>
+__device__ __forceinline__ void copy_vector(int to, const T* from, int count) {
+  if constexpr (kAligned) {
+    copy_async(shared_address(shared_memory<char>()) + to, from, count > 0);
+  } else {
+    T values[kPerVector<T>];
+#pragma unroll
+    for (int i = 0; i < kPerVector<T>; ++i) values[i] = i < count ? from[i] : T{};
+    uint4 vector;
+    memcpy(&vector, values, kVectorBytes);
+    *reinterpret_cast<uint4*>(shared_memory<char>() + to) = vector;
+  }
+}
+
+/// A thread's vectors of a stage: the same one of every few rows.
+template <class Stage, int kThreads>
+struct Share {
+  static constexpr int kRowStep = kThreads / Stage::kVectors;
+  static constexpr int kCount = Stage::kRows / kRowStep;
+  static_assert(kThreads % Stage::kVectors == 0 && Stage::kRows % kRowStep == 0);
+
+  __device__ static int vector() { return static_cast<int>(threadIdx.x % Stage::kVectors); }
+  __device__ static int row(int i) {
+    return static_cast<int>(threadIdx.x / Stage::kVectors) + i * kRowStep;
+  }
+  __device__ static int place(int i) {
+    if constexpr (kRowStep % 8 == 0)  // which lets the compiler see a constant offset
+      return Stage::vector_at(row(0), vector()) + i * kRowStep * Stage::kVectors * kVectorBytes;
+    return Stage::vector_at(row(i), vector());
+  }
+};
+
+/// For an operand whose rows in memory are the lines. row_of_line(line) is such a row, or -1.
+template <class T, class Stage, int kThreads, bool kAligned>
+class LineLoader {
+ public:
+  template <class RowOfLine>
+  __device__ LineLoader(const ConstMatrix& matrix, int32_t depth, RowOfLine row_of_line)
+      : left_(depth - Own::vector() * kPerVector<T>) {
+#pragma unroll
+    for (int i = 0; i < Own::kCount; ++i) {
+      const int64_t row = row_of_line(Own::row(i));
+      from_[i] = row_of<T>(matrix, greater<int64_t>(row, 0)) + Own::vector() * kPerVector<T>;
+      live_ |= row >= 0 ? 1U << i : 0;
+    }
+  }
+
+  /// Copies the next step to the stage at this offset in shared memory.
+  __device__ __forceinline__ void load(int stage) {
+#pragma unroll
+    for (int i = 0; i < Own::kCount; ++i) {
+      copy_vector<T, kAligned>(stage + Own::place(i), from_[i], (live_ >> i & 1) != 0 ? left_ : 0);
+      from_[i] += Stage::kDepth;
+    }
+    left_ -= Stage::kDepth;
+  }
+
+ private:
+  using Own = Share<Stage, kThreads>;
+
+  const T* from_[Own::kCount];
+  uint32_t live_ = 0;
+  int32_t left_;
+};
+
+/// Some adjacent columns of a matrix.
+struct ColumnRun {
+  int64_t first;
+  int64_t count;  // any number
+};
+
+/// For an operand whose rows [begin, end) in memory are the depth, or with `sources` the rows that
+/// those name. run_of_line(line) gives the columns from a line that starts a vector.
+template <class T, class Stage, int kThreads, bool kAligned, bool kMayGather>
+class DepthLoader {
+ public:
+  template <class RunOfLine>
+  __device__ DepthLoader(const ConstMatrix& matrix, int32_t begin, int32_t end,
+                         const int32_t* sources, RunOfLine run_of_line)
+      : sources_(sources), stride_(matrix.stride), row_(begin + Own::row(0)), end_(end) {
+    const ColumnRun run = run_of_line(Own::vector() * kPerVector<T>);
+    from_ = row_of<T>(matrix, kMayGather ? 0 : row_) + run.first;
+    count_ = static_cast<int>(lesser<int64_t>(run.count, kPerVector<T>));
+    look_up();
+  }
+
+  __device__ __forceinline__ void load(int stage) {
+#pragma unroll
+    for (int i = 0; i < Own::kCount; ++i) {
+      const int32_t row = kMayGather ? rows_[i] : i * Own::kRowStep;
+      const bool is_live = kMayGather ? row >= 0 : row_ + row < end_;
+      copy_vector<T, kAligned>(stage + Own::place(i), from_ + row * stride_, is_live ? count_ : 0);
+    }
+    row_ += Stage::kDepth;
+    if constexpr (!kMayGather) from_ += Stage::kDepth * stride_;
+    look_up();
+  }
+
+ private:
+  using Own = Share<Stage, kThreads>;
+
+  /// A step ahead, so that no copy waits for its index.
+  __device__ __forceinline__ void look_up() {
+#pragma unroll
+    for (int i = 0; kMayGather && i < Own::kCount; ++i) {
+      const int32_t row = row_ + i * Own::kRowStep;
+      rows_[i] = row >= end_ ? -1 : sources_ != nullptr ? sources_[row] : row;
+    }
+  }
+
+  const T* from_;
+  const int32_t* sources_;
+  int64_t stride_;
+  int32_t row_;
+  int32_t end_;
+  int count_;
+  int32_t rows_[Own::kCount];
+};
+
+}  // namespace tokenyard::detail::cuda::portable

@@ -1,0 +1,153 @@
+// A warp's sums: a few slabs of 16 rows by 64 columns. Whatever multiplies them, a lane holds what
+// the mma instruction gives it: rows lane / 4 and 8 more, and two of every eight columns.
+#pragma once
+
+#include <cstdint>
+
+#include "core/gemm/schedule.h"
+#include "cuda/gemm/portable/stage.cuh"
+
+namespace tokenyard::detail::cuda::portable {
+
+constexpr int kSlabRows = 16;
+constexpr int kWarpColumns = 64;
+constexpr int kColumnBlocks = kWarpColumns / 8;
+
+/// A block's warps down and across its tile, and its pipeline.
+template <int Down, int Across, int DepthBytes, int Stages, int BlocksPerSm>
+struct Shape {
+  static constexpr int kDown = Down;
+  static constexpr int kAcross = Across;
+  static constexpr int kDepthBytes = DepthBytes;
+  static constexpr int kStages = Stages;
+  static constexpr int kBlocksPerSm = BlocksPerSm;
+  static constexpr int kThreads = kDown * kAcross * kWarp;
+  static constexpr int kColumns = kAcross * kWarpColumns;
+  static constexpr int kSlabs = kTileRows / kSlabRows / kDown;
+  static constexpr int kStageBytes = (kTileRows + kColumns) * kDepthBytes;
+
+  __device__ static int warp() { return static_cast<int>(threadIdx.x / kWarp); }
+  __device__ static int column() { return warp() % kAcross * kWarpColumns; }
+  /// Warps take slabs in turn, so that they share the work of a tile with few rows.
+  __device__ static int row(int slab) { return (slab * kDown + warp() / kAcross) * kSlabRows; }
+};
+
+/// A and B are the stages of the tile's rows and of its columns.
+template <class T, class Shape, class A, class B>
+class WarpTile {
+ public:
+  Sum<T> sums[Shape::kSlabs][kColumnBlocks][4] = {};
+  /// The slabs from this one on lie beyond the tile's rows.
+  int live_slabs;
+
+  __device__ explicit WarpTile(int rows)
+      : live_slabs(greater(rows - Shape::row(0) + Shape::kDown * kSlabRows - 1, 0) /
+                   (Shape::kDown * kSlabRows)) {}
+
+  /// Sixteen of the depth, in 16-bit values.
+  struct Fragments {
+    uint4 a[Shape::kSlabs];
+    uint4 b[kColumnBlocks / 2];
+  };
+
+  __device__ __forceinline__ static void load(Fragments& to, int stage, int depth) {
+    const SharedAddress a = shared_address(shared_memory<char>()) + stage;
+    const int low = lane() / 8 % 2;
+    const int high = lane() / 16;
+#pragma unroll
+    for (int s = 0; s < Shape::kSlabs; ++s)
+      to.a[s] = matrices<A>(a, Shape::row(s) + 8 * low, depth + 8 * high);
+#pragma unroll
+    for (int n = 0; n < kColumnBlocks / 2; ++n)
+      to.b[n] = matrices<B>(a + A::kBytes, Shape::column() + 16 * n + 8 * high, depth + 8 * low);
+  }
+
+  template <bool kAllLive>
+  __device__ __forceinline__ void multiply(const Fragments& in) {
+#pragma unroll
+    for (int s = 0; s < Shape::kSlabs; ++s) {
+      if (!kAllLive && s >= live_slabs) break;
+#pragma unroll
+      for (int n = 0; n < kColumnBlocks / 2; ++n) {
+        mma<T>(sums[s][2 * n], in.a[s], in.b[n].x, in.b[n].y);
+        mma<T>(sums[s][2 * n + 1], in.a[s], in.b[n].z, in.b[n].w);
+      }
+    }
+  }
+
+  /// A whole stage of float32, on the tensor cores.
+  __device__ __forceinline__ void multiply_tf32(int stage) {
+#pragma unroll
+    for (int first = 0; first < A::kDepth; first += 8) {
+      const auto word = [&]<class Of>(Of, int offset, int line, int later) {
+        return to_tf32(*pointer(offset + Of::at(line + lane() / 4, first + lane() % 4 + later)));
+      };
+      uint32_t b[kColumnBlocks][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kColumnBlocks; ++i)
+        b[i / 2][i % 2] = word(B{}, stage + A::kBytes, Shape::column() + i / 2 * 8, i % 2 * 4);
+#pragma unroll
+      for (int s = 0; s < Shape::kSlabs; ++s) {
+        if (s >= live_slabs) break;
+        const int row = Shape::row(s);
+        const uint4 a{word(A{}, stage, row, 0), word(A{}, stage, row + 8, 0),
+                      word(A{}, stage, row, 4), word(A{}, stage, row + 8, 4)};
+#pragma unroll
+        for (int n = 0; n < kColumnBlocks; ++n) mma_tf32(sums[s][n], a, b[n][0], b[n][1]);
+      }
+    }
+  }
+
+  /// A whole stage in plain arithmetic, a vector of the depth at a time.
+  __device__ __forceinline__ void multiply_plainly(int stage) {
+#pragma unroll 1
+    for (int first = 0; first < A::kDepth; first += kPerVector<T>) {
+      Wide<T> b[2 * kColumnBlocks];
+#pragma unroll
+      for (int i = 0; i < 2 * kColumnBlocks; ++i) {
+        b[i] = values<B>(stage + A::kBytes, Shape::column() + i / 2 * 8 + lane() % 4 * 2 + i % 2,
+                         first);
+      }
+#pragma unroll
+      for (int s = 0; s < Shape::kSlabs; ++s) {
+        if (s >= live_slabs) break;
+        const Wide<T> a[2] = {values<A>(stage, Shape::row(s) + lane() / 4, first),
+                              values<A>(stage, Shape::row(s) + lane() / 4 + 8, first)};
+#pragma unroll
+        for (int k = 0; k < kPerVector<T>; ++k) {
+#pragma unroll
+          for (int i = 0; i < 4 * kColumnBlocks; ++i)
+            sums[s][i / 4][i % 4] += a[i / 2 % 2].values[k] * b[i / 4 * 2 + i % 2].values[k];
+        }
+      }
+    }
+  }
+
+ private:
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+
+  __device__ static const T* pointer(int offset) {
+    return reinterpret_cast<const T*>(shared_memory<char>() + offset);
+  }
+
+  /// `line` and `depth` are the corner of the matrix that this lane gives a row of.
+  template <class Of>
+  __device__ __forceinline__ static uint4 matrices(SharedAddress stage, int line, int depth) {
+    const int own = lane() % 8;
+    return load_matrices<!Of::kDepthIsContiguous>(
+        stage + (Of::kDepthIsContiguous ? Of::at(line + own, depth) : Of::at(line, depth + own)));
+  }
+
+  template <class Of>
+  __device__ __forceinline__ static Wide<T> values(int stage, int line, int depth) {
+    if constexpr (Of::kDepthIsContiguous)
+      return Wide<T>(*reinterpret_cast<const uint4*>(pointer(stage + Of::at(line, depth))));
+    Wide<T> wide;
+#pragma unroll
+    for (int k = 0; k < kPerVector<T>; ++k)
+      wide.values[k] = *pointer(stage + Of::at(line, depth + k));
+    return wide;
+  }
+};
+
+}  // namespace tokenyard::detail::cuda::portable

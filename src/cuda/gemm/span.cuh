@@ -1,0 +1,134 @@
+// A thread's eight adjacent columns, at any alignment, and the gates and ups behind them.
+#pragma once
+
+#include <cstdint>
+
+#include "core/gemm/job.h"
+#include "cuda/common/columns.cuh"
+
+namespace tokenyard::detail::cuda {
+
+constexpr int kSpan = 8;
+
+template <class T>
+struct Span {
+  Sum<T> values[kSpan] = {};
+
+  /// The first `count` columns from `at`, and zeros after them. `count` may be any number.
+  __device__ static Span load(const T* at, int64_t count) {
+    Span span;
+    if (is_whole(at, count)) {
+#pragma unroll
+      for (int first = 0; first < kSpan; first += kPerVector<T>) {
+        const Wide<T> wide(*reinterpret_cast<const uint4*>(at + first));
+#pragma unroll
+        for (int i = 0; i < kPerVector<T>; ++i) span.values[first + i] = wide.values[i];
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSpan; ++i) span.values[i] = i < count ? widen(at[i]) : 0;
+    }
+    return span;
+  }
+
+  __device__ void store(T* at, int64_t count) const {
+    if (is_whole(at, count)) {
+#pragma unroll
+      for (int first = 0; first < kSpan; first += kPerVector<T>) {
+        Wide<T> wide;
+#pragma unroll
+        for (int i = 0; i < kPerVector<T>; ++i) wide.values[i] = values[first + i];
+        *reinterpret_cast<uint4*>(at + first) = wide.rounded();
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSpan; ++i) {
+        if (i < count) at[i] = narrow<T>(values[i]);
+      }
+    }
+  }
+
+  __device__ void add(const Span& other, Sum<T> weight = 1) {
+#pragma unroll
+    for (int i = 0; i < kSpan; ++i) values[i] += weight * other.values[i];
+  }
+
+  __device__ void scale(Sum<T> weight) {
+#pragma unroll
+    for (Sum<T>& value : values) value *= weight;
+  }
+
+ private:
+  __device__ static bool is_whole(const T* at, int64_t count) {
+    return count >= kSpan && reinterpret_cast<uintptr_t>(at) % kVectorBytes == 0;
+  }
+};
+
+/// The pre-activation behind one Span of the activation, as PreColumns lays it out.
+template <class T>
+struct PreSpans {
+  Span<T> runs[2];
+
+  __device__ static PreSpans load(const T* row, const PreColumns& columns) {
+    return {{Span<T>::load(row + columns.first[0], columns.count[0]),
+             Span<T>::load(row + columns.first[1], columns.count[1])}};
+  }
+
+  __device__ void store(T* row, const PreColumns& columns) const {
+    runs[0].store(row + columns.first[0], columns.count[0]);
+    runs[1].store(row + columns.first[1], columns.count[1]);
+  }
+
+  template <class Formulas>
+  [[nodiscard]] __device__ Span<T> activated(const Formulas& formulas,
+                                             Activation::Layout layout) const {
+    const PreSpans in = sorted(layout);
+    Span<T> out;
+    formulas.visit_kind([&](auto kind) {
+#pragma unroll
+      for (int i = 0; i < kSpan; ++i)
+        out.values[i] = formulas.forward(kind, in.runs[0].values[i], in.runs[1].values[i]);
+    });
+    return out;
+  }
+
+  /// Becomes its own gradient, and turns `grad` into the weighted activation. Returns the first
+  /// `count` columns' share of the weight's gradient.
+  template <class Formulas>
+  __device__ Sum<T> differentiate(const Formulas& formulas, Activation::Layout layout,
+                                  Span<T>& grad, Sum<T> weight, int64_t count) {
+    PreSpans own = sorted(layout);
+    Sum<T> dot = 0;
+    formulas.visit_kind([&](auto kind) {
+#pragma unroll
+      for (int i = 0; i < kSpan; ++i) {
+        Sum<T>& gate = own.runs[0].values[i];
+        Sum<T>& up = own.runs[1].values[i];
+        const auto gradients = formulas.backward(kind, gate, up, grad.values[i], weight);
+        gate = gradients.gate;
+        up = gradients.up;
+        grad.values[i] = gradients.weighted;
+        dot += i < count ? gradients.weight : 0;
+      }
+    });
+    *this = own;
+    if (layout != Activation::Layout::kInterleaved) return dot;
+#pragma unroll
+    for (int i = 0; i < 2 * kSpan; ++i)
+      runs[i / kSpan].values[i % kSpan] = own.runs[i % 2].values[i / 2];
+    return dot;
+  }
+
+ private:
+  /// With the gates in the first run, and the ups in the second.
+  [[nodiscard]] __device__ PreSpans sorted(Activation::Layout layout) const {
+    PreSpans result = *this;
+    if (layout != Activation::Layout::kInterleaved) return result;
+#pragma unroll
+    for (int i = 0; i < 2 * kSpan; ++i)
+      result.runs[i % 2].values[i / 2] = runs[i / kSpan].values[i % kSpan];
+    return result;
+  }
+};
+
+}  // namespace tokenyard::detail::cuda

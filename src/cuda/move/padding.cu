@@ -1,0 +1,27 @@
+// Zeroes a buffer's padding rows, and nothing else.
+#include "core/backend.h"
+#include "cuda/move/padding.cuh"
+#include "cuda/runtime/launch.cuh"
+
+namespace tokenyard::detail {
+namespace cuda {
+namespace {
+
+template <bool kAligned>
+__global__ void __launch_bounds__(kRowThreads) padding_kernel(Routes routes, Matrix bytes) {
+  zero_padding<uint8_t, kAligned>(bytes, routes, gridDim.x, [](int64_t) {});
+}
+
+}  // namespace
+}  // namespace cuda
+
+void backend::zero_padding(const Cuda& device, const Routes& routes, const Matrix& rows) {
+  using namespace cuda;
+  const Matrix bytes = as_bytes(rows);
+  visit_alignment({bytes}, [&](auto aligned) {
+    launch<padding_kernel<decltype(aligned)::value>>(device, count_padding_blocks(rows.rows),
+                                                     kRowThreads, routes, bytes);
+  });
+}
+
+}  // namespace tokenyard::detail
