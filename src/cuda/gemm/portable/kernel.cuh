@@ -14,40 +14,53 @@
 
 namespace tokenyard::detail::cuda::portable {
 
-enum class Form : uint8_t { kWeightRows, kWeightColumns, kWeightGradient };
+/// The first two are the layouts of a weight. For a weight's gradient, the operand on either side
+/// may be the gathered one, so that no result is stored transposed.
+enum class Form : uint8_t { kWeightRows, kWeightColumns, kGathersLeft, kGathersRight };
 
 template <class T, class Shape, Form kForm, bool kAligned, bool kUsesTf32>
 struct Config {
   using Element = T;
   using Blocks = Shape;
-  static constexpr bool kIsGradient = kForm == Form::kWeightGradient;
+  static constexpr bool kIsGradient = kForm == Form::kGathersLeft || kForm == Form::kGathersRight;
   static constexpr bool kTf32 = kUsesTf32;
   static constexpr int kDepth = Shape::kDepthBytes / sizeof(T);
   using A = Stage<T, kTileRows, kDepth, !kIsGradient>;
   using B = Stage<T, Shape::kColumns, kDepth, kForm == Form::kWeightRows>;
   using Sums = WarpTile<T, Shape, A, B>;
 
-  template <class Of>
+  template <class Of, bool kGathers>
   using Loader =
       std::conditional_t<Of::kDepthIsContiguous, LineLoader<T, Of, Shape::kThreads, kAligned>,
-                         DepthLoader<T, Of, Shape::kThreads, kAligned, kIsGradient>>;
+                         DepthLoader<T, Of, Shape::kThreads, kAligned, kGathers>>;
+  using LoadA = Loader<A, kForm == Form::kGathersLeft>;
+  using LoadB = Loader<B, kForm == Form::kGathersRight>;
 };
 
-/// Runs the pipeline over `steps` stages.
-template <class C, bool kAllLive, class LoadA, class LoadB>
-__device__ __forceinline__ void multiply(typename C::Sums& sums, LoadA& a, LoadB& b, int steps) {
+/// Runs the pipeline over `steps` stages. Copies go on past the end, where they write zeros,
+/// because a branch would keep them from mingling with the products.
+template <class C, bool kAllLive>
+__device__ __forceinline__ void multiply(typename C::Sums& sums, typename C::LoadA& a,
+                                         typename C::LoadB& b, int steps) {
   constexpr int kStages = C::Blocks::kStages;
   constexpr int kStageBytes = C::Blocks::kStageBytes;
   const auto next = [](int stage) {
     return stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
   };
   int written = 0;
-  const auto load = [&](int step) {
-    if (step < steps) {
-      a.load(written);
-      b.load(written + C::A::kBytes);
+  // A stage's copies are cut into `parts`.
+  const auto copy = [&](int part, int parts) {
+    constexpr int kOfA = C::LoadA::Own::kCount;
+    constexpr int kCopies = kOfA + C::LoadB::Own::kCount;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      if (i * parts / kCopies != part) continue;
+      i < kOfA ? a.copy(written, i) : b.copy(written + C::A::kBytes, i - kOfA);
     }
+    if (part + 1 < parts) return;
     commit_copies();
+    a.advance();
+    b.advance();
     written = next(written);
   };
   const auto await_stage = [] {
@@ -55,33 +68,44 @@ __device__ __forceinline__ void multiply(typename C::Sums& sums, LoadA& a, LoadB
     __syncthreads();
   };
 #pragma unroll 1
-  for (int step = 0; step < kStages - 1; ++step) load(step);
+  for (int step = 0; step < kStages - 1; ++step) copy(0, 1);
 
   int stage = 0;
   if constexpr (sizeof(typename C::Element) == 2) {
-    // Fragments are loaded one turn ahead, so the barrier comes before a stage's last products.
+    // A turn multiplies 16 of the depth, and loads the next turn's fragments. So the barrier comes
+    // before a stage's last turn, and that turn begins to refill it.
     constexpr int kTurns = C::kDepth / 16;
+    constexpr int kPieces = C::Sums::kPieces;
     typename C::Sums::Fragments fragments[2];
     await_stage();
-    sums.load(fragments[0], stage, 0);
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      sums.load(fragments[0], stage, 0, piece);
+      copy(piece, kTurns * kPieces);
+    }
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
-        if (turn == kTurns - 1) {
+        const int later = (turn + 1) % kTurns;
+        if (later == 0) {
           await_stage();
           stage = next(stage);
         }
-        sums.load(fragments[(turn + 1) % 2], stage, (turn + 1) % kTurns * 16);
-        if (turn == 0) load(step + kStages - 1);
-        sums.template multiply<kAllLive>(fragments[turn % 2]);
+#pragma unroll
+        for (int piece = 0; piece < kPieces; ++piece) {
+          sums.load(fragments[later % 2], stage, later * 16, piece);
+          sums.template multiply<kAllLive>(fragments[turn % 2], piece);
+          copy(later * kPieces + piece, kTurns * kPieces);
+        }
       }
     }
+    commit_copies();
   } else {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, stage = next(stage)) {
       await_stage();
-      load(step + kStages - 1);
+      copy(0, 1);
       if constexpr (C::kTf32) {
         sums.multiply_tf32(stage);
       } else {
@@ -123,11 +147,11 @@ __device__ __forceinline__ void multiply_rows(const GemmJob& job, const GemmTile
   using T = typename C::Element;
   __shared__ RowFacts<T> facts;
   facts.load(job, tile, C::Blocks::kColumns);
-  typename C::template Loader<typename C::A> a(job.rows, job.depth(), [&](int line) {
+  typename C::LoadA a(job.rows, job.depth(), [&](int line) {
     return tile.begin + line < tile.end ? job.source(tile.begin + line) : -1;
   });
   auto b = [&] {
-    using Loader = typename C::template Loader<typename C::B>;
+    using Loader = typename C::LoadB;
     const ConstMatrix weight = job.linear.of(tile.expert);
     const auto outputs = [&](int line) { return outputs_of_line(job, tile, line); };
     if constexpr (C::B::kDepthIsContiguous) {
@@ -149,17 +173,17 @@ __device__ __forceinline__ void multiply_rows(const GemmJob& job, const GemmTile
   });
 }
 
-/// Either operand may be the gathered one here, so no result is stored transposed.
 template <class C>
 __device__ __forceinline__ void multiply_along_rows(const GemmJob& job, const GemmTile& tile) {
   using T = typename C::Element;
-  const auto loader = [&]<class Of>(Of, const ConstMatrix& matrix, bool gathers, int64_t first) {
-    return typename C::template Loader<Of>(
-        matrix, tile.begin, tile.end, gathers ? job.schedule.tokens : nullptr,
-        [&](int line) { return ColumnRun{first + line, matrix.cols - first - line}; });
+  const auto columns = [](const ConstMatrix& matrix, int64_t first) {
+    return [first, count = matrix.cols - first](int line) {
+      return ColumnRun{first + line, count - line};
+    };
   };
-  auto a = loader(typename C::A{}, job.rows, !job.transposes_out, tile.row);
-  auto b = loader(typename C::B{}, job.right, job.transposes_out, tile.col);
+  const int32_t* tokens = job.schedule.tokens;
+  typename C::LoadA a(job.rows, tile.begin, tile.end, tokens, columns(job.rows, tile.row));
+  typename C::LoadB b(job.right, tile.begin, tile.end, tokens, columns(job.right, tile.col));
   const auto rows = static_cast<int>(lesser<int64_t>(job.rows.cols - tile.row, kTileRows));
   typename C::Sums sums(rows);
   multiply<C, true>(sums, a, b, (tile.end - tile.begin + C::kDepth - 1) / C::kDepth);
@@ -184,7 +208,6 @@ __global__ void __launch_bounds__(C::Blocks::kThreads, C::Blocks::kBlocksPerSm)
 
 template <class T, class Shape, bool kAligned, bool kUsesTf32 = false>
 void launch_gemm(const Cuda& device, GemmJob job) {
-  // Here `transposes_out` comes to mean that `right` is the operand to gather.
   if (job.transposes_out) std::swap(job.rows, job.right);
   const TileOrder order(job, Shape::kColumns);
   Block block(Shape::kThreads, Shape::kStages * Shape::kStageBytes);
@@ -193,8 +216,10 @@ void launch_gemm(const Cuda& device, GemmJob job) {
     launch<gemm_kernel<Config<T, Shape, kForm, kAligned, kUsesTf32>>>(
         device, order.most(job.schedule), block, job, order);
   };
-  if (job.epilogue == Epilogue::kWeightGradient) {
-    run.template operator()<Form::kWeightGradient>();
+  if (job.transposes_out) {
+    run.template operator()<Form::kGathersRight>();
+  } else if (job.epilogue == Epilogue::kWeightGradient) {
+    run.template operator()<Form::kGathersLeft>();
   } else if (job.linear.transposed) {
     run.template operator()<Form::kWeightColumns>();
   } else {
@@ -214,7 +239,7 @@ void launch_half_gemm(const Cuda& device, const GemmJob& job) {
     const int variant = getenv("PV") ? atoi(getenv("PV")) : 0;
     if (variant == 1) return launch_gemm<T, Shape<2, 2, 128, 3, 2>, true>(device, job);
     if (variant == 2) return launch_gemm<T, Shape<2, 4, 64, 4, 1>, true>(device, job);
-    if (variant == 3) return launch_gemm<T, Shape<2, 4, 128, 2, 1>, true>(device, job);
+    if (variant == 3) return launch_gemm<T, Shape<2, 2, 64, 5, 2>, true>(device, job);
   }
   launch_gemm<T, HalfShape, true>(device, job);
 }

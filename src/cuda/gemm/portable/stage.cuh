@@ -70,6 +70,8 @@ struct Share {
 template <class T, class Stage, int kThreads, bool kAligned>
 class LineLoader {
  public:
+  using Own = Share<Stage, kThreads>;
+
   template <class RowOfLine>
   __device__ LineLoader(const ConstMatrix& matrix, int32_t depth, RowOfLine row_of_line)
       : left_(depth - Own::vector() * kPerVector<T>) {
@@ -81,22 +83,19 @@ class LineLoader {
     }
   }
 
-  /// Copies the next step to the stage at this offset in shared memory.
-  __device__ __forceinline__ void load(int stage) {
-#pragma unroll
-    for (int i = 0; i < Own::kCount; ++i) {
-      copy_vector<T, kAligned>(stage + Own::place(i), from_[i], (live_ >> i & 1) != 0 ? left_ : 0);
-      from_[i] += Stage::kDepth;
-    }
-    left_ -= Stage::kDepth;
+  /// Copies this thread's i-th vector of the current step, to the stage at this offset.
+  __device__ __forceinline__ void copy(int stage, int i) const {
+    copy_vector<T, kAligned>(stage + Own::place(i), from_[i] + done_,
+                             (live_ >> i & 1) != 0 ? left_ - done_ : 0);
   }
 
- private:
-  using Own = Share<Stage, kThreads>;
+  __device__ __forceinline__ void advance() { done_ += Stage::kDepth; }
 
+ private:
   const T* from_[Own::kCount];
   uint32_t live_ = 0;
   int32_t left_;
+  int32_t done_ = 0;
 };
 
 /// Some adjacent columns of a matrix.
@@ -105,42 +104,42 @@ struct ColumnRun {
   int64_t count;  // any number
 };
 
-/// For an operand whose rows [begin, end) in memory are the depth, or with `sources` the rows that
-/// those name. run_of_line(line) gives the columns from a line that starts a vector.
-template <class T, class Stage, int kThreads, bool kAligned, bool kMayGather>
+/// For an operand whose rows [begin, end) in memory are the depth, or with kGathers the rows that
+/// `sources` names for them. run_of_line(line) gives the columns from a line that starts a vector.
+template <class T, class Stage, int kThreads, bool kAligned, bool kGathers>
 class DepthLoader {
  public:
+  using Own = Share<Stage, kThreads>;
+
   template <class RunOfLine>
   __device__ DepthLoader(const ConstMatrix& matrix, int32_t begin, int32_t end,
                          const int32_t* sources, RunOfLine run_of_line)
       : sources_(sources), stride_(matrix.stride), row_(begin + Own::row(0)), end_(end) {
     const ColumnRun run = run_of_line(Own::vector() * kPerVector<T>);
-    from_ = row_of<T>(matrix, kMayGather ? 0 : row_) + run.first;
+    from_ = row_of<T>(matrix, kGathers ? 0 : row_) + run.first;
     count_ = static_cast<int>(lesser<int64_t>(run.count, kPerVector<T>));
     look_up();
   }
 
-  __device__ __forceinline__ void load(int stage) {
-#pragma unroll
-    for (int i = 0; i < Own::kCount; ++i) {
-      const int32_t row = kMayGather ? rows_[i] : i * Own::kRowStep;
-      const bool is_live = kMayGather ? row >= 0 : row_ + row < end_;
-      copy_vector<T, kAligned>(stage + Own::place(i), from_ + row * stride_, is_live ? count_ : 0);
-    }
+  __device__ __forceinline__ void copy(int stage, int i) const {
+    const int32_t row = kGathers ? rows_[i] : i * Own::kRowStep;
+    const bool is_live = kGathers ? row >= 0 : row_ + row < end_;
+    copy_vector<T, kAligned>(stage + Own::place(i), from_ + row * stride_, is_live ? count_ : 0);
+  }
+
+  __device__ __forceinline__ void advance() {
     row_ += Stage::kDepth;
-    if constexpr (!kMayGather) from_ += Stage::kDepth * stride_;
+    if constexpr (!kGathers) from_ += Stage::kDepth * stride_;
     look_up();
   }
 
  private:
-  using Own = Share<Stage, kThreads>;
-
   /// A step ahead, so that no copy waits for its index.
   __device__ __forceinline__ void look_up() {
 #pragma unroll
-    for (int i = 0; kMayGather && i < Own::kCount; ++i) {
+    for (int i = 0; kGathers && i < Own::kCount; ++i) {
       const int32_t row = row_ + i * Own::kRowStep;
-      rows_[i] = row >= end_ ? -1 : sources_ != nullptr ? sources_[row] : row;
+      rows_[i] = row >= end_ ? -1 : sources_[row];
     }
   }
 

@@ -50,28 +50,32 @@ class WarpTile {
     uint4 b[kColumnBlocks / 2];
   };
 
-  __device__ __forceinline__ static void load(Fragments& to, int stage, int depth) {
+  /// Fragments are loaded and multiplied in pieces, so that the two can alternate.
+  static constexpr int kPieces = kColumnBlocks / 2;
+
+  /// The early pieces load the most, so that all is there when it is needed.
+  __device__ __forceinline__ static void load(Fragments& to, int stage, int depth, int piece) {
     const SharedAddress a = shared_address(shared_memory<char>()) + stage;
     const int low = lane() / 8 % 2;
     const int high = lane() / 16;
 #pragma unroll
-    for (int s = 0; s < Shape::kSlabs; ++s)
-      to.a[s] = matrices<A>(a, Shape::row(s) + 8 * low, depth + 8 * high);
+    for (int s = 0; s < Shape::kSlabs; ++s) {
+      if (s / 2 == piece) to.a[s] = matrices<A>(a, Shape::row(s) + 8 * low, depth + 8 * high);
+    }
 #pragma unroll
-    for (int n = 0; n < kColumnBlocks / 2; ++n)
+    for (int n = 0; n < kPieces; ++n) {
+      if (lesser(n, 2) != piece) continue;
       to.b[n] = matrices<B>(a + A::kBytes, Shape::column() + 16 * n + 8 * high, depth + 8 * low);
+    }
   }
 
   template <bool kAllLive>
-  __device__ __forceinline__ void multiply(const Fragments& in) {
+  __device__ __forceinline__ void multiply(const Fragments& in, int piece) {
 #pragma unroll
     for (int s = 0; s < Shape::kSlabs; ++s) {
-      if (!kAllLive && s >= live_slabs) break;
-#pragma unroll
-      for (int n = 0; n < kColumnBlocks / 2; ++n) {
-        mma<T>(sums[s][2 * n], in.a[s], in.b[n].x, in.b[n].y);
-        mma<T>(sums[s][2 * n + 1], in.a[s], in.b[n].z, in.b[n].w);
-      }
+      if (!kAllLive && s >= live_slabs) continue;
+      mma<T>(sums[s][2 * piece], in.a[s], in.b[piece].x, in.b[piece].y);
+      mma<T>(sums[s][2 * piece + 1], in.a[s], in.b[piece].z, in.b[piece].w);
     }
   }
 

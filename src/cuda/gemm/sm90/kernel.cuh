@@ -1,0 +1,84 @@
+// The grouped GEMM for 16-bit values on Hopper.
+//
+// A block stays on its multiprocessor and takes every so-manieth tile of 128 x 256 sums. One
+// warpgroup loads, and runs ahead into the next tile while the other two finish this one. Each sum
+// goes down the whole depth in order, in one warpgroup.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/gemm/kernels.h"
+#include "cuda/gemm/sm90/loader.cuh"
+#include "cuda/gemm/sm90/maps.cuh"
+#include "cuda/gemm/sm90/multiplier.cuh"
+#include "cuda/runtime/launch.cuh"
+
+namespace tokenyard::detail::cuda::sm90 {
+
+/// Together they are all that a block of this size has.
+constexpr int kLoaderRegisters = 56;
+constexpr int kMultiplierRegisters = 224;
+
+template <class T, Epilogue kEpilogue, bool kAcrossB>
+__global__ void __launch_bounds__(kThreads, 1)
+    gemm_kernel(const __grid_constant__ Maps maps, const __grid_constant__ Launch launch) {
+  const int warp = shuffle(static_cast<int>(threadIdx.x / kWarp), 0);
+  if (threadIdx.x < kStages) {
+    const Turn turn{threadIdx.x};
+    turn.full().init(kEpilogue == Epilogue::kLinear ? 1 : 1 + kGroupThreads);
+    turn.empty().init(kMultiplyingWarps * launch.cluster);
+    fence_for_async();
+  }
+  if (threadIdx.x == kWarp) prefetch_map(maps.b);
+  __syncthreads();
+  sync_cluster();
+  await_inputs();
+  if (warp < kGroupThreads / kWarp) {
+    set_registers<kLoaderRegisters, false>();
+    Loader<T, kEpilogue, kAcrossB>(maps, launch).run();
+    __syncwarp();
+    sync_cluster();  // the partner may still be arriving at this block's barriers
+  } else {
+    set_registers<kMultiplierRegisters, true>();
+    Multiplier<T, kEpilogue, kAcrossB>(maps, launch, warp - kGroupThreads / kWarp).run();
+    sync_cluster();
+  }
+}
+
+/// Pairs of blocks read a third less from L2, but go at the pace of the slower one. That pays once
+/// most experts have two tiles of rows to share their weights between.
+inline int cluster_size(const GemmJob& job) {
+  if (getenv("CL")) return atoi(getenv("CL"));
+  return job.schedule.num_rows >= int64_t{2} * kTileRows * job.schedule.num_experts ? 2 : 1;
+}
+
+template <class T>
+void launch_gemm(const Cuda& device, const GemmJob& job) {
+  Block block(kThreads, sizeof(Shared));
+  block.prefers_shared = true;
+  block.cluster = cluster_size(job);
+  const Launch arguments{job, TileOrder(job, kTileSums, block.cluster == 2), block.cluster};
+  const int64_t blocks =
+      lesser<int64_t>(round_up(arguments.order.most(job.schedule), block.cluster),
+                      device_info().multiprocessors / block.cluster * block.cluster);
+  const auto run = [&]<Epilogue kEpilogue>() {
+    const Maps maps = maps_of(job);
+    if (kEpilogue == Epilogue::kWeightGradient || job.linear.transposed) {
+      launch<gemm_kernel<T, kEpilogue, true>>(device, blocks, block, maps, arguments);
+    } else if constexpr (kEpilogue != Epilogue::kWeightGradient) {
+      launch<gemm_kernel<T, kEpilogue, false>>(device, blocks, block, maps, arguments);
+    }
+  };
+  switch (job.epilogue) {
+    case Epilogue::kLinear:
+      return run.template operator()<Epilogue::kLinear>();
+    case Epilogue::kActivate:
+      return run.template operator()<Epilogue::kActivate>();
+    case Epilogue::kActivateBackward:
+      return run.template operator()<Epilogue::kActivateBackward>();
+    case Epilogue::kWeightGradient:
+      return run.template operator()<Epilogue::kWeightGradient>();
+  }
+}
+
+}  // namespace tokenyard::detail::cuda::sm90

@@ -1,0 +1,373 @@
+// A warpgroup that multiplies 64 rows of each tile, and finishes them in its registers.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/gemm/quick_math.cuh"
+#include "cuda/gemm/sm90/patch.cuh"
+
+namespace tokenyard::detail::cuda::sm90 {
+
+template <class T, Epilogue kEpilogue, bool kAcrossB>
+class Multiplier {
+ public:
+  /// `warp` counts through both groups, and must be known to be the same in all lanes.
+  __device__ Multiplier(const Maps& maps, const Launch& launch, int warp)
+      : maps_(maps),
+        job_(launch.job),
+        cluster_(launch.cluster),
+        group_(warp / 4),
+        warp_(warp % 4) {}
+
+  __device__ __forceinline__ void run() {
+    for (;;) {
+      turn_.await_full();
+      const Ticket ticket = shared().tickets[turn_.slot()];
+      const GemmTile& tile = ticket.tile;
+      if (shuffle(tile.expert, 0) < 0) break;
+      const int steps = shuffle(ticket.steps, 0);
+      const bool has_rows = kIsGradient ? tile.row + group_ * kPanel < job_.rows.cols
+                                        : tile.begin + group_ * kPanel < tile.end;
+      if (shuffle(int{has_rows}, 0) == 0) {
+        skip(greater(steps, 1) + (kEpilogue == Epilogue::kActivateBackward ? 4 : 0));
+        continue;
+      }
+      const Rows rows = kIsGradient ? Rows{} : look_up_rows(tile);
+      WarpgroupSums sums;
+      multiply(sums, steps);
+      if constexpr (kEpilogue == Epilogue::kLinear || kEpilogue == Epilogue::kActivate) {
+        if (job_.linear.bias.data != nullptr) add_bias(sums, tile);
+      }
+      if constexpr (kEpilogue == Epilogue::kLinear) {
+        scale(sums, tile, rows);
+      } else if constexpr (kEpilogue == Epilogue::kActivate) {
+        activate(sums, tile, rows);
+      } else if constexpr (kEpilogue == Epilogue::kActivateBackward) {
+        const FormulasFor<T> formulas(job_.activation);
+        formulas.visit_kind([&](auto kind) { differentiate(kind, sums, tile, rows); });
+      } else {
+        store_gradient(sums, tile);
+      }
+    }
+    await_stores();
+  }
+
+ private:
+  using Layout = Activation::Layout;
+  static constexpr bool kIsGradient = kEpilogue == Epilogue::kWeightGradient;
+  static constexpr int kPerPanel = 32;  // a lane's sums
+
+  /// The warp's rows, and what a lane needs to know of its own two.
+  struct Rows {
+    int32_t first;
+    int32_t end;
+    float weights[2] = {1, 1};
+    int32_t tokens[2] = {0, 0};
+  };
+
+  [[nodiscard]] __device__ __forceinline__ Rows look_up_rows(const GemmTile& tile) const {
+    Rows rows{tile.begin + group_ * kPanel + warp_ * kPatchRows, tile.end};
+    constexpr bool kIsBackward = kEpilogue == Epilogue::kActivateBackward;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int32_t row = rows.first + lane() / 4 + 8 * h;
+      if (row >= rows.end) continue;
+      if (kIsBackward || (kEpilogue == Epilogue::kLinear && job_.is_weighted))
+        rows.weights[h] = job_.template weight<float>(row);
+      if (kIsBackward) rows.tokens[h] = job_.schedule.tokens[row];
+    }
+    return rows;
+  }
+
+  __device__ __forceinline__ void skip(int stages) {
+#pragma unroll 1
+    for (int i = 0; i < stages; ++i, ++turn_.count) {
+      turn_.await_full();
+      __syncwarp();
+      turn_.release(cluster_);
+    }
+  }
+
+  __device__ __forceinline__ void add_bias(WarpgroupSums& sums, const GemmTile& tile) const {
+    const TileOutputs outputs(job_, tile);
+    const auto count = static_cast<int32_t>(job_.linear.bias.cols);
+    const T* bias = row_of<T>(job_.linear.bias, tile.expert);
+#pragma unroll
+    for (int j = 0; j < kTileSums / 8; ++j) {
+      const int32_t output = outputs.at(8 * j) + lane() % 4 * 2;
+      const auto pair = output < count ? *reinterpret_cast<const uint32_t*>(bias + output) : 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[4 * j + i] += half_of<T>(pair, i % 2);
+    }
+  }
+
+  /// Eight rows are 1,024 bytes apart. Where the depth runs down the rows, so are eight of it, and
+  /// the next 64 lines are a panel away.
+  __device__ __forceinline__ static uint64_t descriptor(SharedAddress address) {
+    constexpr uint64_t kSwizzle = uint64_t{1} << 62;
+    return (address & 0x3ffff) >> 4 | uint64_t{kPanelBytes >> 4} << 16 | uint64_t{1024 >> 4} << 32 |
+           kSwizzle;
+  }
+
+  /// One stage's products stay in flight while the next one's are started.
+  __device__ __forceinline__ void multiply(WarpgroupSums& sums, int steps) {
+    constexpr int kStepOfA = (kIsGradient ? 16 * kRowBytes : 32) >> 4;
+    constexpr int kStepOfB = (kAcrossB ? 16 * kRowBytes : 32) >> 4;
+#pragma unroll 1
+    for (int step = 0; step < greater(steps, 1); ++step, ++turn_.count) {
+      const uint64_t a = descriptor(turn_.a() + group_ * kPanelBytes);
+      const uint64_t b = descriptor(turn_.b());
+      turn_.await_full();
+      if (kEpilogue != Epilogue::kLinear) fence_for_async();  // A was copied by threads
+      begin_products();
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        wgmma<T, kIsGradient, kAcrossB>(sums, a + k * kStepOfA, b + k * kStepOfB,
+                                        k > 0 || step > 0);
+      }
+      commit_products();
+      if (step > 0) turn_.previous().release(cluster_);
+    }
+    await_products(sums);
+    turn_.previous().release(cluster_);
+    if (steps > 0) return;
+    // The stage held only a ticket. Skipping its products would cost the loop its overlap.
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+  }
+
+  /// The outbox that was used the time before last.
+  __device__ __forceinline__ SharedAddress next_outbox() {
+    return shared_address(shared().outboxes) + (2 * group_ + sent_++ % 2) * kPanelBytes;
+  }
+
+  __device__ __forceinline__ void send(const Patch& patch, const Target<T>& target, int32_t col,
+                                       int32_t part, const Rows& rows) {
+    if (col >= target.part_cols) return;
+    const SharedAddress own = next_outbox() + warp_ * kPatchBytes;
+    if (lane() == 0) await_store_reads<1>();
+    __syncwarp();
+    patch.store(own);
+    fence_for_async();
+    __syncwarp();
+    target.send(own, {col, rows.first, part}, rows.end);
+    if (lane() == 0) commit_stores();
+  }
+
+  [[nodiscard]] __device__ Target<T> out() const { return {maps_.out, job_.out, job_.width()}; }
+
+  [[nodiscard]] __device__ Target<T> like_pre(const CUtensorMap& map, const Matrix& matrix) const {
+    const bool has_halves = job_.activation.layout == Layout::kHalves;
+    return {map, matrix, static_cast<int32_t>(matrix.cols) / (has_halves ? 2 : 1)};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ static Patch panel(const WarpgroupSums& sums,
+                                                              int index) {
+    return Patch::rounded<T>([&](int i) { return sums[kPerPanel * index + i]; });
+  }
+
+  __device__ __forceinline__ void scale(WarpgroupSums& sums, const GemmTile& tile,
+                                        const Rows& rows) {
+#pragma unroll
+    for (int p = 0; p < 4; ++p) {
+      const auto weighted = [&](int i) {
+        return sums[kPerPanel * p + i] * rows.weights[i / 2 % 2];
+      };
+      send(Patch::rounded<T>(weighted), out(), tile.col + p * kPanel, 0, rows);
+    }
+  }
+
+  __device__ __forceinline__ void activate(WarpgroupSums& sums, const GemmTile& tile,
+                                           const Rows& rows) {
+    const Layout layout = job_.activation.layout;
+    if (job_.pre.data != nullptr) {
+      const bool has_halves = layout == Layout::kHalves;
+      const int32_t first = layout == Layout::kInterleaved ? 2 * tile.col : tile.col;
+#pragma unroll
+      for (int p = 0; p < 4; ++p) {
+        send(panel(sums, p), like_pre(maps_.pre, job_.pre),
+             first + (has_halves ? p % 2 : p) * kPanel, has_halves ? p / 2 : 0, rows);
+      }
+    }
+    // A pass makes one panel. Its sums are picked out first, so that the formulas stand once.
+    const FormulasFor<T> formulas(job_.activation);
+#pragma unroll 1
+    for (int p = 0; p < (job_.is_gated() ? 2 : 4); ++p) {
+      Patch result;
+#pragma unroll 1
+      for (int half = 0; half < 2; ++half) {
+        float gates[kPerPanel / 2];
+        float ups[kPerPanel / 2];
+        pick(sums, (layout == Layout::kInterleaved ? 8 : 0) + 2 * p + half, gates, ups);
+#pragma unroll
+        for (int j = 0; j < 2; ++j) result.squares[j] = result.squares[2 + j];
+        formulas.visit_kind([&](auto kind) {
+#pragma unroll
+          for (int w = 0; w < 8; ++w) {
+            result.squares[2 + w / 4].words[w % 4] =
+                narrow_pair<T>(formulas.forward(kind, gates[2 * w], ups[2 * w]),
+                               formulas.forward(kind, gates[2 * w + 1], ups[2 * w + 1]));
+          }
+        });
+      }
+      if (layout == Layout::kInterleaved) sort_columns(result);
+      send(result, out(), tile.col + p * kPanel, 0, rows);
+    }
+  }
+
+  /// Runs 0 to 7 are 32 columns each, with any ups 128 further on. Runs 8 to 11 are interleaved: a
+  /// pair of gates then has the columns lane % 4 and four more, of each eight.
+  template <int kFirst = 0, int kEnd = 12>
+  __device__ __forceinline__ static void pick(const WarpgroupSums& sums, int run,
+                                              float (&gates)[16], float (&ups)[16]) {
+    if constexpr (kEnd - kFirst > 1) {
+      constexpr int kMiddle = (kFirst + kEnd) / 2;
+      run < kMiddle ? pick<kFirst, kMiddle>(sums, run, gates, ups)
+                    : pick<kMiddle, kEnd>(sums, run, gates, ups);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const int pair = (kFirst - 8) * 32 + i / 4 * 8 + i % 2 * 4 + i / 2 % 2 * 2;
+        gates[i] = opaque(sums[kFirst < 8 ? 16 * kFirst + i : pair]);
+        ups[i] = opaque(sums[kFirst < 8 ? (16 * kFirst + 64 + i) % 128 : pair + 1]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ static void sort_columns(Patch& patch) {
+    const int source = lane() / 4 * 4 + lane() % 2 * 2;
+    const uint32_t halves = lane() % 4 < 2 ? 0x5410 : 0x7632;
+#pragma unroll
+    for (int w = 0; w < 16; ++w) {
+      uint32_t& word = patch.squares[w / 4].words[w % 4];
+      word = __byte_perm(shuffle(word, source), shuffle(word, source + 1), halves);
+    }
+  }
+
+  /// Each panel of the pre-activation arrives in a stage. Its gradient is written over it, the
+  /// weighted activation takes A's place, and the stage is released once they have left.
+  template <class Kind>
+  __device__ __forceinline__ void differentiate(Kind kind, WarpgroupSums& sums,
+                                                const GemmTile& tile, const Rows& rows) {
+    const bool has_padding = ballot(rows.tokens[0] < 0 || rows.tokens[1] < 0) != 0;
+#pragma unroll 1
+    for (int p = 0; p < 4; ++p, ++turn_.count) {
+      const int32_t col = tile.col + p * kPanel;
+      turn_.await_full();
+      if (col < job_.width() && rows.first < rows.end)
+        differentiate_panel(kind, sums, col, rows, has_padding);
+      if (lane() == 0) {
+        commit_stores();
+        await_store_reads<1>();
+      }
+      __syncwarp();
+      if (p > 0) turn_.previous().release(cluster_);
+#pragma unroll
+      for (int i = 0; i < 3 * kPerPanel; ++i) sums[i] = sums[kPerPanel + i];
+    }
+    if (lane() == 0) await_store_reads<0>();
+    __syncwarp();
+    turn_.previous().release(cluster_);
+  }
+
+  template <class Kind>
+  __device__ __forceinline__ void differentiate_panel(Kind kind, const WarpgroupSums& sums,
+                                                      int32_t col, const Rows& rows,
+                                                      bool has_padding) {
+    const SharedAddress pre = turn_.b() + 2 * group_ * kPanelBytes + warp_ * kPatchBytes;
+    const SharedAddress own = turn_.a() + group_ * kPanelBytes + warp_ * kPatchBytes;
+    const PreSquares squares{pre, job_.activation.layout == Layout::kInterleaved};
+    const FormulasFor<T> formulas(job_.activation);
+    // Columns past the end add nothing to the dots: their sums and their gates are zeros.
+    float dots[2] = {0, 0};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      Square gate;
+      Square up;
+      Square weighted;
+      squares.load(j, gate, up);
+#pragma unroll
+      for (int w = 0; w < 4; ++w) {
+        const auto of = [&](int i) {
+          return formulas.backward(kind, half_of<T>(gate.words[w], i), half_of<T>(up.words[w], i),
+                                   sums[8 * j + 2 * w + i], rows.weights[w % 2]);
+        };
+        const auto low = of(0);
+        const auto high = of(1);
+        gate.words[w] = narrow_pair<T>(low.gate, high.gate);
+        up.words[w] = narrow_pair<T>(low.up, high.up);
+        weighted.words[w] = narrow_pair<T>(low.weighted, high.weighted);
+        dots[w % 2] += low.weight;
+        dots[w % 2] += high.weight;
+      }
+      squares.store(j, gate, up);
+      weighted.store(own, j);
+    }
+    if (has_padding) zero_padding(pre, own, rows);
+    fence_for_async();
+    __syncwarp();
+#pragma unroll 1
+    for (int box = 0; box < (job_.is_gated() ? 2 : 1); ++box) {
+      like_pre(maps_.grad_pre, job_.grad_pre)
+          .send(pre + box * kPanelBytes, pre_corner(job_, col, rows.first, box), rows.end);
+    }
+    if (job_.out.data != nullptr) out().send(own, {col, rows.first, 0}, rows.end);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      dots[h] += shuffle_xor(dots[h], 1);
+      dots[h] += shuffle_xor(dots[h], 2);
+      const int32_t row = rows.first + lane() / 4 + 8 * h;
+      if (lane() % 4 == 0 && row < rows.end) row_of<float>(job_.dots, row)[col / kPanel] = dots[h];
+    }
+  }
+
+  /// Weights of NaN would otherwise reach a gradient through rows that hold no token.
+  __device__ __forceinline__ static void zero_padding(SharedAddress pre, SharedAddress weighted,
+                                                      const Rows& rows) {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (rows.tokens[i / 2] >= 0) continue;
+      const int offset = (lane() / 4 + i / 2 * 8) * kRowBytes + lane() % 4 * 32 + i % 2 * 16;
+      shared_at<uint4>(pre + offset) = shared_at<uint4>(pre + kPanelBytes + offset) =
+          shared_at<uint4>(weighted + offset) = uint4{};
+    }
+  }
+
+  /// No rows are ragged here, so the warpgroup sends whole panels, either way round.
+  __device__ __forceinline__ void store_gradient(WarpgroupSums& sums, const GemmTile& tile) {
+    const bool leads = warp_ == 0 && lane() == 0;
+    const int32_t row = tile.row + group_ * kPanel;
+#pragma unroll
+    for (int p = 0; p < 4; ++p) {
+      const int32_t col = tile.col + p * kPanel;
+      if (col >= job_.right.cols) break;
+      const SharedAddress outbox = next_outbox();
+      const Patch patch = panel(sums, p);
+      if (leads) await_store_reads<1>();
+      sync_warpgroup(group_);
+      if (job_.transposes_out) {
+        patch.store_transposed(outbox, warp_);
+      } else {
+        patch.store(outbox + warp_ * kPatchBytes);
+      }
+      fence_for_async();
+      sync_warpgroup(group_);
+      if (!leads) continue;
+      store_box(maps_.out,
+                job_.transposes_out ? Corner{row, col, tile.expert} : Corner{col, row, tile.expert},
+                outbox);
+      commit_stores();
+    }
+  }
+
+  const Maps& maps_;
+  const GemmJob& job_;
+  int cluster_;
+  int group_;
+  int warp_;
+  Turn turn_;
+  uint32_t sent_ = 0;
+};
+
+}  // namespace tokenyard::detail::cuda::sm90

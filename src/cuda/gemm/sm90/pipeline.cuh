@@ -1,0 +1,125 @@
+// The Hopper kernel's shared memory: a ring of stages that one warpgroup fills and two empty.
+//
+// Everything there is made of panels: 64 rows of 64 values, in the copy engine's 128-byte swizzle.
+// A stage has two panels of A, one for each multiplying warpgroup, and four of B, which they share.
+#pragma once
+
+#include <cstdint>
+
+#include "core/gemm/tile_order.h"
+#include "cuda/common/tuning.h"
+#include "cuda/ptx/hopper.cuh"
+
+namespace tokenyard::detail::cuda::sm90 {
+
+constexpr int kGroupThreads = 128;
+constexpr int kThreads = 3 * kGroupThreads;
+constexpr int kMultiplyingWarps = 8;
+
+constexpr int kPanel = 64;
+constexpr int kRowBytes = 128;
+constexpr int kPanelBytes = kPanel * kRowBytes;
+/// The widest tile whose sums fit in registers reads the least for each product.
+constexpr int kTileSums = 4 * kPanel;
+constexpr int kBytesOfA = 2 * kPanelBytes;
+constexpr int kBytesOfB = 4 * kPanelBytes;
+constexpr int kStageBytes = kBytesOfA + kBytesOfB;
+/// As many as fit.
+constexpr int kStages = 4;
+static_assert(kTileRows == 2 * kPanel && kDotColumns == kPanel);
+
+/// The copy engine's views of a job's matrices. A part is an expert, or a half of the
+/// pre-activation.
+struct Maps {
+  CUtensorMap rows;
+  CUtensorMap b;  // the weights, or `right`
+  CUtensorMap out;
+  CUtensorMap pre;
+  CUtensorMap grad_pre;
+};
+
+struct alignas(16) Ticket {
+  GemmTile tile;  // expert -1 says that there are no more
+  int32_t steps;
+};
+
+struct Shared {
+  char stages[kStages][kStageBytes];
+  /// Two for each multiplying warpgroup, through which its results leave.
+  char outboxes[2][2][kPanelBytes];
+  /// A tile's first stage comes with its ticket.
+  Ticket tickets[kStages];
+  uint64_t full[kStages];
+  uint64_t empty[kStages];
+};
+
+/// It starts on a multiple of 1,024 bytes, as the swizzle needs, because the kernel has no other.
+__device__ __forceinline__ Shared& shared() { return *shared_memory<Shared>(); }
+
+/// The offset of a 16-byte vector in a panel.
+__device__ __forceinline__ uint32_t swizzled(int row, int vector) {
+  return row * kRowBytes + ((vector ^ (row % 8)) << 4);
+}
+
+/// A stage, for one of its uses.
+struct Turn {
+  uint32_t count = 0;
+
+  [[nodiscard]] __device__ uint32_t slot() const { return count % kStages; }
+  [[nodiscard]] __device__ uint32_t parity() const { return count / kStages % 2; }
+  [[nodiscard]] __device__ SharedAddress a() const {
+    return shared_address(shared().stages) + slot() * kStageBytes;
+  }
+  [[nodiscard]] __device__ SharedAddress b() const { return a() + kBytesOfA; }
+  [[nodiscard]] __device__ Barrier full() const {
+    return {shared_address(shared().full) + slot() * 8};
+  }
+  [[nodiscard]] __device__ Barrier empty() const {
+    return {shared_address(shared().empty) + slot() * 8};
+  }
+  [[nodiscard]] __device__ Turn previous() const { return {count - 1}; }
+
+  __device__ __forceinline__ void await_full() const { full().wait(parity()); }
+  __device__ __forceinline__ void await_empty() const { empty().wait(parity() ^ 1); }
+
+  /// A warp is done with it. Either block of a cluster may fill it next, so both are told.
+  __device__ __forceinline__ void release(int cluster) const {
+    const int lane = static_cast<int>(threadIdx.x % kWarp);
+    if (lane < cluster) empty().arrive_in(lane);
+  }
+};
+
+struct Launch {
+  GemmJob job;
+  TileOrder order;
+  int cluster;  // 1 or 2 blocks
+};
+
+/// The weight's outputs behind a tile's sums. With halves, those are 128 gates and then their ups,
+/// so that one thread gets both of a pair.
+struct TileOutputs {
+  int32_t first;
+  int32_t second_half = kTileSums / 2;
+
+  __device__ TileOutputs(const GemmJob& job, const GemmTile& tile)
+      : first(tile.col * job.sums_per_column()) {
+    if (job.sums_per_column() == 2 && job.activation.layout == Activation::Layout::kHalves) {
+      first = tile.col;
+      second_half = job.width();
+    }
+  }
+
+  [[nodiscard]] __device__ int32_t at(int sum) const {
+    return first + sum / (kTileSums / 2) * second_half + sum % (kTileSums / 2);
+  }
+};
+
+/// The pre-activation's columns behind a panel of the activation, as two boxes in its map.
+__device__ __forceinline__ Corner pre_corner(const GemmJob& job, int32_t col, int32_t row,
+                                             int box) {
+  return job.activation.layout == Activation::Layout::kInterleaved
+             ? Corner{2 * col + box * kPanel, row, 0}
+             : Corner{col, row, box};
+}
+
+}  // namespace tokenyard::detail::cuda::sm90
