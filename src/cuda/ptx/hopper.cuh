@@ -78,6 +78,14 @@ __device__ __forceinline__ void sync_warpgroup(int group) {
   asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");
 }
 
+/// True in one lane. The whole warp must call it.
+__device__ __forceinline__ bool elect() {
+  uint32_t is_elected;
+  asm volatile("{.reg .pred p;\n\telect.sync _|p, 0xffffffff;\n\tselp.u32 %0, 1, 0, p;}"
+               : "=r"(is_elected));
+  return is_elected != 0;
+}
+
 /// Orders ordinary accesses to shared memory before the copy engine's and the tensor cores'.
 __device__ __forceinline__ void fence_for_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -22,10 +22,10 @@ constexpr int kMultiplierRegisters = 224;
 template <class T, Epilogue kEpilogue, bool kAcrossB>
 __global__ void __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ Maps maps, const __grid_constant__ Launch launch) {
-  const int warp = shuffle(static_cast<int>(threadIdx.x / kWarp), 0);
+  const int warp = uniform(static_cast<int>(threadIdx.x / kWarp));
   if (threadIdx.x < kStages) {
     const Turn turn{threadIdx.x};
-    turn.full().init(kEpilogue == Epilogue::kLinear ? 1 : 1 + kGroupThreads);
+    turn.full().init(kEpilogue == Epilogue::kLinear ? kGroupThreads / kWarp : 1 + kGroupThreads);
     turn.empty().init(kMultiplyingWarps * launch.cluster);
     fence_for_async();
   }
@@ -35,8 +35,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   await_inputs();
   if (warp < kGroupThreads / kWarp) {
     set_registers<kLoaderRegisters, false>();
-    Loader<T, kEpilogue, kAcrossB>(maps, launch).run();
-    __syncwarp();
+    Loader<T, kEpilogue, kAcrossB>(maps, launch, warp).run();
     sync_cluster();  // the partner may still be arriving at this block's barriers
   } else {
     set_registers<kMultiplierRegisters, true>();

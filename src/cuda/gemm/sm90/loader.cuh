@@ -1,7 +1,10 @@
 // The warpgroup that walks a block's tiles and fills the stages.
 //
-// Its first thread drives the copy engine. That cannot gather, so all threads copy a gathered
-// operand, and swizzle it by hand. Two blocks whose tiles have the same B each load half, for both.
+// The copy engine cannot gather, so all threads copy a gathered operand, and swizzle it by hand.
+// Two blocks whose tiles have the same B each load half of it, for both.
+//
+// Ordinary instructions are slow to issue while the tensor cores are busy, so a step must take few:
+// each warp asks for one panel of B, and a gathered address is a single multiplication.
 #pragma once
 
 #include <cstdint>
@@ -13,70 +16,76 @@ namespace tokenyard::detail::cuda::sm90 {
 template <class T, Epilogue kEpilogue, bool kAcrossB>
 class Loader {
  public:
-  __device__ Loader(const Maps& maps, const Launch& launch)
-      : maps_(maps), launch_(launch), job_(launch.job) {}
+  /// `warp` must be known to be the same in all lanes.
+  __device__ Loader(const Maps& maps, const Launch& launch, int warp)
+      : maps_(maps), launch_(launch), job_(launch.job), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
-    if (!gathers() && !leads()) return;
     const TileOrder& order = launch_.order;
-    const uint32_t count = order.count(job_.schedule);
+    const uint32_t count = uniform(order.count(job_.schedule));
     const uint32_t pairing = launch_.cluster - 1;
     // With an odd count, the last block takes its partner's tile again, without any rows.
+    const auto index_of = [&](uint32_t turn) {
+      return lesser(turn ^ (lane() & pairing), count - 1);
+    };
+    Segment segment = count > 0 ? order.segment(job_.schedule, index_of(blockIdx.x)) : Segment{};
     for (uint32_t index = blockIdx.x; (index & ~pairing) < count; index += gridDim.x) {
-      const uint32_t own = lesser(index, count - 1);
-      const uint32_t other = lesser(index ^ pairing, count - 1);
-      const Segment segments[2] = {order.segment(job_.schedule, own),
-                                   order.segment(job_.schedule, other)};
-      const GemmTile partner = order.tile(segments[1], other);
-      GemmTile tile = order.tile(segments[0], own);
-      if (index != own) tile.end = tile.begin;
-      shares_ = pairing != 0 && partner.expert == tile.expert && partner.col == tile.col;
+      const GemmTile found = order.tile(segment, index_of(index));  // lane 1 has the partner's
+      segment = order.segment(job_.schedule, index_of(index + gridDim.x));
+      const GemmTile tile{uniform(found.expert), uniform(found.begin),
+                          uniform(index < count ? found.end : found.begin), uniform(found.row),
+                          uniform(found.col)};
+      shares_ = pairing != 0 && shuffle(found.expert, 1) == tile.expert &&
+                shuffle(found.col, 1) == tile.col;
       if constexpr (kEpilogue == Epilogue::kWeightGradient) {
         load_along_rows(tile);
       } else {
         load_rows(tile);
       }
     }
-    begin_stage({{-1}, 0}, true, 0);
-    end_stage();
+    send_ticket({{-1}, 0});
     await_copies<0>();
   }
 
  private:
+  static constexpr bool kGathers = kEpilogue != Epilogue::kLinear;
   static constexpr int kPerVector = 8;
   static constexpr int kGathered = kBytesOfA / 16 / kGroupThreads;  // vectors of each thread
 
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
-  __device__ static bool leads() { return threadIdx.x == 0; }
-  [[nodiscard]] __device__ bool gathers() const { return kEpilogue != Epilogue::kLinear; }
 
-  /// `bytes` are to come from the copy engines.
-  __device__ __forceinline__ void begin_stage(const Ticket& ticket, bool is_first, int bytes) {
+  /// Goes with the next stage, which is empty if there are no steps.
+  __device__ __forceinline__ void send_ticket(const Ticket& ticket) {
     turn_.await_empty();
-    if (!leads()) return;
-    if (is_first) shared().tickets[turn_.slot()] = ticket;
-    turn_.full().arrive_expecting(bytes);
+    if (thread() == 0) shared().tickets[turn_.slot()] = ticket;
+    if (ticket.steps == 0) end_stage(0);
   }
 
-  __device__ __forceinline__ void end_stage() {
-    if (gathers()) turn_.full().arrive_after_copies();
+  /// `bytes` come from the copy engines. They may land before they are expected.
+  __device__ __forceinline__ void end_stage(int bytes) {
+    if (kGathers) turn_.full().arrive_after_copies();
+    // Without gathers every warp arrives even so, or one could fall a whole lap behind.
+    if (kGathers ? thread() == 0 : lane() == 0)
+      turn_.full().arrive_expecting(warp_ == 0 ? bytes : 0);
     ++turn_.count;
   }
 
-  /// corner_of(panel) says where each panel of B lies.
-  template <class CornerOf>
-  __device__ __forceinline__ void load_b(CornerOf corner_of) const {
-    if (shares_) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int panel = static_cast<int>(blockIdx.x % 2) * 2 + i;
-        load_box_for_pair(turn_.b() + panel * kPanelBytes, maps_.b, corner_of(panel), turn_.full());
-      }
-    } else {
-#pragma unroll
-      for (int panel = 0; panel < 4; ++panel)
-        load_box(turn_.b() + panel * kPanelBytes, maps_.b, corner_of(panel), turn_.full());
+  /// This warp's panel.
+  __device__ __forceinline__ void load_b(Corner at) const {
+    const SharedAddress to = turn_.b() + warp_ * kPanelBytes;
+    if (!shares_) {
+      if (elect()) load_box(to, maps_.b, at, turn_.full());
+    } else if (warp_ % 2 == blockIdx.x % 2) {
+      if (elect()) load_box_for_pair(to, maps_.b, at, turn_.full());
     }
+  }
+
+  /// A token of -1 gives zeros.
+  __device__ __forceinline__ void gather(SharedAddress to, const T* column, int32_t token,
+                                         bool is_inside) const {
+    const auto stride = static_cast<int32_t>(job_.rows.stride * sizeof(T));
+    copy_async(to, reinterpret_cast<const char*>(column) + int64_t{token} * stride,
+               is_inside && token >= 0);
   }
 
   __device__ __forceinline__ void load_rows(const GemmTile& tile) {
@@ -84,45 +93,34 @@ class Loader {
     const int panels = (tile.end - tile.begin + kPanel - 1) / kPanel;  // of A, that have rows
     const int first_row = thread() / 8;
     const int col = thread() % 8 * kPerVector;
+    const uint32_t place = swizzled(first_row, thread() % 8);
     int32_t tokens[kGathered];
 #pragma unroll
-    for (int i = 0; gathers() && i < kGathered; ++i) {
+    for (int i = 0; kGathers && i < kGathered; ++i) {
       const int32_t row = tile.begin + first_row + 16 * i;
       tokens[i] = row < tile.end ? job_.schedule.tokens[row] : -1;
     }
-    const TileOutputs outputs(job_, tile);
+    const int32_t output = TileOutputs(job_, tile).at(warp_ * kPanel);
+    // The warps that have no panel of B to ask for in a pair take those of A.
+    const bool loads_a = !kGathers && warp_ % 2 != blockIdx.x % 2 && warp_ / 2 < panels;
+    const T* column = row_of<T>(job_.rows, 0) + col;
 
-    if (steps == 0) {
-      begin_stage({tile, 0}, true, 0);
-      end_stage();
-    }
+    send_ticket({tile, steps});
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      const int32_t depth = step * kPanel;
-      begin_stage({tile, steps}, step == 0, kBytesOfB + (gathers() ? 0 : panels * kPanelBytes));
-      if (leads()) {
-        for (int panel = 0; !gathers() && panel < panels; ++panel) {
-          load_box(turn_.a() + panel * kPanelBytes, maps_.rows,
-                   {depth, tile.begin + panel * kPanel, 0}, turn_.full());
-        }
-        load_b([&](int panel) {
-          const int32_t output = outputs.at(panel * kPanel);
-          return kAcrossB ? Corner{output, depth, tile.expert} : Corner{depth, output, tile.expert};
-        });
+    for (int32_t depth = 0; depth < job_.depth(); depth += kPanel, column += kPanel) {
+      turn_.await_empty();
+      load_b(kAcrossB ? Corner{output, depth, tile.expert} : Corner{depth, output, tile.expert});
+      if (loads_a && elect()) {
+        load_box(turn_.a() + warp_ / 2 * kPanelBytes, maps_.rows,
+                 {depth, tile.begin + warp_ / 2 * kPanel, 0}, turn_.full());
       }
-      if (gathers()) {
-        const T* from = row_of<T>(job_.rows, 0) + depth + col;
-        const bool is_inside = depth + col < job_.depth();
-        const SharedAddress to = turn_.a() + swizzled(first_row, thread() % 8);
 #pragma unroll
-        for (int i = 0; i < kGathered; ++i) {
-          if (i / 4 < panels) {
-            copy_async(to + 16 * i * kRowBytes, from + greater(tokens[i], 0) * job_.rows.stride,
-                       is_inside && tokens[i] >= 0);
-          }
-        }
+      for (int i = 0; kGathers && i < kGathered; ++i) {
+        if (i == kGathered / 2 && panels < 2) break;
+        gather(turn_.a() + place + 16 * i * kRowBytes, column, tokens[i],
+               depth + col < job_.depth());
       }
-      end_stage();
+      end_stage(kBytesOfB + (kGathers ? 0 : panels * kPanelBytes));
     }
     if constexpr (kEpilogue == Epilogue::kActivateBackward) load_pre(tile, panels);
   }
@@ -132,72 +130,65 @@ class Loader {
 #pragma unroll 1
     for (int32_t col = tile.col; col < tile.col + kTileSums; col += kPanel) {
       const int boxes = col >= job_.width() ? 0 : job_.is_gated() ? 2 : 1;
-      begin_stage({}, false, panels * boxes * kPanelBytes);
-      for (int group = 0; leads() && group < panels; ++group) {
-        for (int box = 0; box < boxes; ++box) {
-          load_box(turn_.b() + (2 * group + box) * kPanelBytes, maps_.pre,
-                   pre_corner(job_, col, tile.begin + group * kPanel, box), turn_.full());
-        }
+      turn_.await_empty();
+      if (warp_ / 2 < panels && warp_ % 2 < boxes && elect()) {
+        load_box(turn_.b() + warp_ * kPanelBytes, maps_.pre,
+                 pre_corner(job_, col, tile.begin + warp_ / 2 * kPanel, warp_ % 2), turn_.full());
       }
-      end_stage();
+      end_stage(panels * boxes * kPanelBytes);
     }
   }
 
   __device__ __forceinline__ void load_along_rows(const GemmTile& tile) {
-    const int steps = (tile.end - tile.begin + kPanel - 1) / kPanel;
-    const int first_row = thread() / 16;
     const int32_t col = tile.row + thread() % 16 * kPerVector;
-    const T* from = row_of<T>(job_.rows, 0) + col;
-    const bool is_inside = col < job_.rows.cols;
-    int32_t tokens[kGathered];
+    const T* column = row_of<T>(job_.rows, 0) + col;
+    const uint32_t place = thread() % 16 / 8 * kPanelBytes + swizzled(thread() / 16, thread() % 8);
+    // A lane holds the token of one of its warp's 16 rows, for this step and the two after it.
     const auto look_up = [&](int32_t top) {
-#pragma unroll
-      for (int i = 0; i < kGathered; ++i) {
-        const int32_t row = top + first_row + 8 * i;
-        tokens[i] = is_inside && row < tile.end ? job_.schedule.tokens[row] : -1;
-      }
+      const int32_t row = top + thread() / 16 + lane() % 8 * 8;
+      return row < tile.end ? job_.schedule.tokens[row] : -1;
     };
-    look_up(tile.begin);
-    if (steps == 0) {
-      begin_stage({tile, 0}, true, 0);
-      end_stage();
-    }
-#pragma unroll 1
-    for (int32_t top = tile.begin; top < tile.end; top += kPanel) {
-      const bool is_whole = tile.end - top >= kPanel;
-      begin_stage({tile, steps}, top == tile.begin, is_whole ? kBytesOfB : 0);
-      if (!is_whole) {
-        copy_last_rows(tile, top);
-      } else if (leads()) {
-        load_b([&](int panel) { return Corner{tile.col + panel * kPanel, top, 0}; });
-      }
-      const SharedAddress to =
-          turn_.a() + thread() % 16 / 8 * kPanelBytes + swizzled(first_row, thread() % 8);
+    int32_t tokens[3] = {look_up(tile.begin), look_up(tile.begin + kPanel),
+                         look_up(tile.begin + 2 * kPanel)};
+    send_ticket({tile, (tile.end - tile.begin + kPanel - 1) / kPanel});
+    for (int32_t top = tile.begin; top < tile.end;) {
 #pragma unroll
-      for (int i = 0; i < kGathered; ++i) {
-        copy_async(to + 8 * i * kRowBytes, from + greater(tokens[i], 0) * job_.rows.stride,
-                   tokens[i] >= 0);
+      for (int32_t& token : tokens) {
+        if (top >= tile.end) break;
+        const bool is_whole = tile.end - top >= kPanel;
+        turn_.await_empty();
+        is_whole ? load_b({tile.col + warp_ * kPanel, top, 0}) : copy_last_rows(tile, top);
+#pragma unroll
+        for (int i = 0; i < kGathered; ++i) {
+          gather(turn_.a() + place + 8 * i * kRowBytes, column,
+                 shuffle(token, lane() / 16 * 16 + i), col < job_.rows.cols);
+        }
+        end_stage(is_whole ? kBytesOfB : 0);
+        token = look_up(top + 3 * kPanel);
+        top += kPanel;
       }
-      end_stage();
-      look_up(top + kPanel);
     }
   }
 
   /// The copy engine would run on into the next expert's rows, and zero times NaN is NaN.
   __device__ __forceinline__ void copy_last_rows(const GemmTile& tile, int32_t top) const {
-    const int vector = thread() % kWarp;
-    const int32_t col = tile.col + vector * kPerVector;
-    const T* from = row_of<T>(job_.right, top) + col;
-#pragma unroll 4
-    for (int row = thread() / kWarp; row < kPanel; row += kGroupThreads / kWarp) {
-      copy_async(turn_.b() + vector / 8 * kPanelBytes + swizzled(row, vector % 8),
-                 from + row * job_.right.stride, top + row < tile.end && col < job_.right.cols);
+    const int32_t col = tile.col + lane() * kPerVector;
+    const int rows = col < job_.right.cols ? tile.end - top : 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int first = 2 * warp_ + half;
+      const SharedAddress to = turn_.b() + lane() / 8 * kPanelBytes + swizzled(first, lane() % 8);
+      const T* from = row_of<T>(job_.right, top + first) + col;
+#pragma unroll
+      for (int i = 0; i < 8; ++i, from += 8 * job_.right.stride)
+        copy_async(to + 8 * i * kRowBytes, from, first + 8 * i < rows);
     }
   }
 
   const Maps& maps_;
   const Launch& launch_;
   const GemmJob& job_;
+  int warp_;
   Turn turn_;
   bool shares_ = false;
 };

@@ -24,11 +24,11 @@ class Multiplier {
       turn_.await_full();
       const Ticket ticket = shared().tickets[turn_.slot()];
       const GemmTile& tile = ticket.tile;
-      if (shuffle(tile.expert, 0) < 0) break;
-      const int steps = shuffle(ticket.steps, 0);
+      if (uniform(tile.expert) < 0) break;
+      const int steps = uniform(ticket.steps);
       const bool has_rows = kIsGradient ? tile.row + group_ * kPanel < job_.rows.cols
                                         : tile.begin + group_ * kPanel < tile.end;
-      if (shuffle(int{has_rows}, 0) == 0) {
+      if (uniform(int{has_rows}) == 0) {
         skip(greater(steps, 1) + (kEpilogue == Epilogue::kActivateBackward ? 4 : 0));
         continue;
       }

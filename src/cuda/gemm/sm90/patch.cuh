@@ -10,8 +10,6 @@ namespace tokenyard::detail::cuda::sm90 {
 constexpr int kPatchRows = 16;
 constexpr int kPatchBytes = kPatchRows * kRowBytes;
 
-__device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarp); }
-
 template <class T>
 __device__ __forceinline__ float half_of(uint32_t word, int half) {
   return widen(T{static_cast<uint16_t>(word >> half * 16)});

@@ -56,6 +56,15 @@ struct Shared {
 /// It starts on a multiple of 1,024 bytes, as the swizzle needs, because the kernel has no other.
 __device__ __forceinline__ Shared& shared() { return *shared_memory<Shared>(); }
 
+__device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+
+/// Lane 0's value. The compiler then knows that all lanes agree, and keeps it in a uniform
+/// register.
+template <class Value>
+__device__ __forceinline__ Value uniform(Value value) {
+  return shuffle(value, 0);
+}
+
 /// The offset of a 16-byte vector in a panel.
 __device__ __forceinline__ uint32_t swizzled(int row, int vector) {
   return row * kRowBytes + ((vector ^ (row % 8)) << 4);
@@ -84,8 +93,7 @@ struct Turn {
 
   /// A warp is done with it. Either block of a cluster may fill it next, so both are told.
   __device__ __forceinline__ void release(int cluster) const {
-    const int lane = static_cast<int>(threadIdx.x % kWarp);
-    if (lane < cluster) empty().arrive_in(lane);
+    if (lane() < cluster) empty().arrive_in(lane());
   }
 };
 
