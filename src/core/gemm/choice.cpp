@@ -22,7 +22,9 @@ bool suits_torch(const LayerShape& shape) {
          is_whole(shape.width);
 }
 
+/// Kernels also keep the bytes of such a matrix's stride in 32 bits.
 bool is_aligned(const ConstMatrix& matrix, int64_t expert_stride = 0) {
+  if (matrix.stride > INT32_MAX / size_of(matrix.dtype)) return false;
   const auto lengths = static_cast<uintptr_t>(matrix.cols | matrix.stride | expert_stride);
   return (reinterpret_cast<uintptr_t>(matrix.data) | lengths * size_of(matrix.dtype)) % 16 == 0;
 }
@@ -31,7 +33,7 @@ bool is_aligned(const ConstMatrix& matrix, int64_t expert_stride = 0) {
 bool suits_tma(const ConstMatrix& matrix, int64_t expert_stride = 0) {
   constexpr int64_t kMostStride = int64_t{1} << 38;
   return is_aligned(matrix, expert_stride) && matrix.stride >= matrix.cols &&
-         matrix.stride < kMostStride && expert_stride < kMostStride;
+         expert_stride < kMostStride;
 }
 
 }  // namespace
@@ -93,13 +95,13 @@ GemmKernel choose_kernel(const GemmJob& job, const DeviceInfo& gpu, GemmOverride
   const bool is_for_weights = job.epilogue == Epilogue::kWeightGradient;
   const bool repeats_weights =
       !is_for_weights && linear.expert_stride == 0 && job.schedule.num_experts > 1;
-  const bool fits =
-      size_of(job.dtype()) == 2 && job.rows.rows > 0 && job.rows.cols > 0 &&
-      job.schedule.num_rows > 0 && job.width() % 8 == 0 && !repeats_weights &&
-      job.gathers == (job.epilogue != Epilogue::kLinear) && is_aligned(linear.bias) &&
-      (job.gathers ? is_aligned(job.rows) && job.rows.stride < 1 << 30 : suits_tma(job.rows)) &&
-      suits_tma(linear.weight, linear.expert_stride) && suits_tma(job.right) &&
-      suits_tma(job.out, job.out_stride) && suits_tma(job.pre) && suits_tma(job.grad_pre);
+  const bool fits = size_of(job.dtype()) == 2 && job.rows.rows > 0 && job.rows.cols > 0 &&
+                    job.schedule.num_rows > 0 && job.width() % 8 == 0 && !repeats_weights &&
+                    job.gathers == (job.epilogue != Epilogue::kLinear) && is_aligned(linear.bias) &&
+                    (job.gathers ? is_aligned(job.rows) : suits_tma(job.rows)) &&
+                    suits_tma(linear.weight, linear.expert_stride) && suits_tma(job.right) &&
+                    suits_tma(job.out, job.out_stride) && suits_tma(job.pre) &&
+                    suits_tma(job.grad_pre);
   return fits && gpu.runs_sm90_gemms && choice != GemmOverride::kPortable ? GemmKernel::kSm90
                                                                           : GemmKernel::kPortable;
 }

@@ -43,7 +43,7 @@ struct GemmJob {
   Matrix grad_pre = {};
   /// [R, ceil(I / kDotColumns)] shares of the routing weight's gradient, in the dtype of the sums.
   Matrix dots = {};
-  /// Takes the sums for zeros, when only the weighted activation is wanted.
+  /// Backward, takes the sums for zeros, when only the weighted activation is wanted.
   bool skips_product = false;
 
   /// [R, n], finite in padding rows.

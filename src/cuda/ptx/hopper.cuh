@@ -122,12 +122,23 @@ __device__ __forceinline__ void load_box_for_pair(SharedAddress to, const CUtens
       : "memory");
 }
 
-/// What lies outside the tensor is left out.
+/// What lies outside the tensor is left out. With kIsFinal, L2 writes the box back first.
+template <bool kIsFinal = false>
 __device__ __forceinline__ void store_box(const CUtensorMap& map, Corner at, SharedAddress from) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
-      "r"(at.col), "r"(at.row), "r"(at.part), "r"(from)
-      : "memory");
+  if constexpr (kIsFinal) {
+    asm volatile(
+        "{.reg .b64 policy;\n\tcreatepolicy.fractional.L2::evict_first.b64 policy, 1.0;\n\t"
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint "
+        "[%0, {%1, %2, %3}], [%4], policy;}" ::"l"(&map),
+        "r"(at.col), "r"(at.row), "r"(at.part), "r"(from)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(
+            &map),
+        "r"(at.col), "r"(at.row), "r"(at.part), "r"(from)
+        : "memory");
+  }
 }
 
 __device__ __forceinline__ void commit_stores() {

@@ -16,9 +16,17 @@ __device__ __forceinline__ SharedAddress shared_address(const void* pointer) {
 
 /// Starts to copy 16 aligned bytes, or to write zeros without reading if not `is_real`.
 __device__ __forceinline__ void copy_async(SharedAddress to, const void* from, bool is_real) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(is_real ? 16 : 0)
                : "memory");
+}
+
+/// `rows` times `stride` bytes on. The compiler would spend five instructions on it.
+template <class T>
+__device__ __forceinline__ const T* rows_on(const T* base, int32_t rows, int32_t stride) {
+  const T* address;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(rows), "r"(stride), "l"(base));
+  return address;
 }
 
 /// Closes a group of this thread's copies.

@@ -227,7 +227,10 @@ void launch_gemm(const Cuda& device, GemmJob job) {
   }
 }
 
+/// Two blocks share a multiprocessor, so that one multiplies while the other starts or finishes.
+/// Wider tiles and deeper steps were no faster on an H100.
 using HalfShape = Shape<2, 2, 64, 4, 2>;
+/// Every scheduler has a warp in each row of the tile, so a tile with few rows ends sooner.
 using FloatShape = Shape<2, 4, 64, 3, 1>;
 /// For float64, whose sums take twice the registers, and for unaligned operands.
 using PlainShape = Shape<8, 1, 128, 3, 1>;
@@ -235,12 +238,6 @@ using PlainShape = Shape<8, 1, 128, 3, 1>;
 template <class T>
 void launch_half_gemm(const Cuda& device, const GemmJob& job) {
   if (!has_aligned_operands(job)) return launch_gemm<T, PlainShape, false>(device, job);
-  if constexpr (std::is_same_v<T, Half>) {
-    const int variant = getenv("PV") ? atoi(getenv("PV")) : 0;
-    if (variant == 1) return launch_gemm<T, Shape<2, 2, 128, 3, 2>, true>(device, job);
-    if (variant == 2) return launch_gemm<T, Shape<2, 4, 64, 4, 1>, true>(device, job);
-    if (variant == 3) return launch_gemm<T, Shape<2, 2, 64, 5, 2>, true>(device, job);
-  }
   launch_gemm<T, HalfShape, true>(device, job);
 }
 

@@ -118,28 +118,35 @@ class DepthLoader {
     const ColumnRun run = run_of_line(Own::vector() * kPerVector<T>);
     from_ = row_of<T>(matrix, kGathers ? 0 : row_) + run.first;
     count_ = static_cast<int>(lesser<int64_t>(run.count, kPerVector<T>));
-    look_up();
+    look_up(rows_, 0);
+    look_up(later_, 1);
   }
 
   __device__ __forceinline__ void copy(int stage, int i) const {
     const int32_t row = kGathers ? rows_[i] : i * Own::kRowStep;
     const bool is_live = kGathers ? row >= 0 : row_ + row < end_;
-    copy_vector<T, kAligned>(stage + Own::place(i), from_ + row * stride_, is_live ? count_ : 0);
+    const T* from = kAligned ? rows_on(from_, row, static_cast<int32_t>(stride_ * sizeof(T)))
+                             : from_ + row * stride_;
+    copy_vector<T, kAligned>(stage + Own::place(i), from, is_live ? count_ : 0);
   }
 
   __device__ __forceinline__ void advance() {
     row_ += Stage::kDepth;
     if constexpr (!kGathers) from_ += Stage::kDepth * stride_;
-    look_up();
+#pragma unroll
+    for (int i = 0; kGathers && i < Own::kCount; ++i) rows_[i] = later_[i];
+    look_up(later_, 1);
   }
 
  private:
-  /// A step ahead, so that no copy waits for its index.
-  __device__ __forceinline__ void look_up() {
+  using Rows = int32_t[Own::kCount];
+
+  /// Indices are read a whole step early, so that no copy waits for one.
+  __device__ __forceinline__ void look_up(Rows& rows, int steps_ahead) const {
 #pragma unroll
     for (int i = 0; kGathers && i < Own::kCount; ++i) {
-      const int32_t row = row_ + i * Own::kRowStep;
-      rows_[i] = row >= end_ ? -1 : sources_[row];
+      const int32_t row = row_ + steps_ahead * Stage::kDepth + i * Own::kRowStep;
+      rows[i] = row >= end_ ? -1 : sources_[row];
     }
   }
 
@@ -149,7 +156,8 @@ class DepthLoader {
   int32_t row_;
   int32_t end_;
   int count_;
-  int32_t rows_[Own::kCount];
+  Rows rows_;
+  Rows later_;
 };
 
 }  // namespace tokenyard::detail::cuda::portable

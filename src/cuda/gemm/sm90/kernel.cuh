@@ -15,16 +15,18 @@
 
 namespace tokenyard::detail::cuda::sm90 {
 
-/// Together they are all that a block of this size has.
-constexpr int kLoaderRegisters = 56;
-constexpr int kMultiplierRegisters = 224;
+/// Together they are all that a block of this size has. A gather along the depth needs more, and
+/// its epilogue fewer.
+template <Epilogue kEpilogue>
+constexpr int kLoaderRegisters = kEpilogue == Epilogue::kWeightGradient ? 72 : 56;
+template <Epilogue kEpilogue>
+constexpr int kMultiplierRegisters = (504 - kLoaderRegisters<kEpilogue>) / 2;
 
 template <class T, Epilogue kEpilogue, bool kAcrossB>
 __global__ void __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ Maps maps, const __grid_constant__ Launch launch) {
   const int warp = uniform(static_cast<int>(threadIdx.x / kWarp));
-  if (threadIdx.x < kStages) {
-    const Turn turn{threadIdx.x};
+  if (const Turn turn{threadIdx.x}; threadIdx.x < kStages) {
     turn.full().init(kEpilogue == Epilogue::kLinear ? kGroupThreads / kWarp : 1 + kGroupThreads);
     turn.empty().init(kMultiplyingWarps * launch.cluster);
     fence_for_async();
@@ -34,11 +36,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   sync_cluster();
   await_inputs();
   if (warp < kGroupThreads / kWarp) {
-    set_registers<kLoaderRegisters, false>();
+    set_registers<kLoaderRegisters<kEpilogue>, false>();
     Loader<T, kEpilogue, kAcrossB>(maps, launch, warp).run();
     sync_cluster();  // the partner may still be arriving at this block's barriers
   } else {
-    set_registers<kMultiplierRegisters, true>();
+    set_registers<kMultiplierRegisters<kEpilogue>, true>();
     Multiplier<T, kEpilogue, kAcrossB>(maps, launch, warp - kGroupThreads / kWarp).run();
     sync_cluster();
   }

@@ -84,8 +84,7 @@ class Loader {
   __device__ __forceinline__ void gather(SharedAddress to, const T* column, int32_t token,
                                          bool is_inside) const {
     const auto stride = static_cast<int32_t>(job_.rows.stride * sizeof(T));
-    copy_async(to, reinterpret_cast<const char*>(column) + int64_t{token} * stride,
-               is_inside && token >= 0);
+    copy_async(to, rows_on(column, token, stride), is_inside && token >= 0);
   }
 
   __device__ __forceinline__ void load_rows(const GemmTile& tile) {
@@ -143,29 +142,38 @@ class Loader {
     const int32_t col = tile.row + thread() % 16 * kPerVector;
     const T* column = row_of<T>(job_.rows, 0) + col;
     const uint32_t place = thread() % 16 / 8 * kPanelBytes + swizzled(thread() / 16, thread() % 8);
-    // A lane holds the token of one of its warp's 16 rows, for this step and the two after it.
+    // A lane holds the token of one of its warp's 16 rows, for each step of a batch. The next
+    // batch's are loaded meanwhile.
+    constexpr int kBatch = 4;
+    int32_t later[kBatch];
     const auto look_up = [&](int32_t top) {
-      const int32_t row = top + thread() / 16 + lane() % 8 * 8;
-      return row < tile.end ? job_.schedule.tokens[row] : -1;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int32_t row = top + i * kPanel + thread() / 16 + lane() % 8 * 8;
+        later[i] = row < tile.end ? job_.schedule.tokens[row] : -1;
+      }
     };
-    int32_t tokens[3] = {look_up(tile.begin), look_up(tile.begin + kPanel),
-                         look_up(tile.begin + 2 * kPanel)};
+    look_up(tile.begin);
     send_ticket({tile, (tile.end - tile.begin + kPanel - 1) / kPanel});
     for (int32_t top = tile.begin; top < tile.end;) {
+      int32_t tokens[kBatch];
 #pragma unroll
-      for (int32_t& token : tokens) {
-        if (top >= tile.end) break;
+      for (int i = 0; i < kBatch; ++i) tokens[i] = later[i];
+      look_up(top + kBatch * kPanel);
+#pragma unroll 1
+      for (int step = 0; step < kBatch && top < tile.end; ++step, top += kPanel) {
+        int32_t own[kGathered];
+#pragma unroll
+        for (int i = 0; i < kGathered; ++i) own[i] = shuffle(tokens[0], lane() / 16 * 16 + i);
+#pragma unroll
+        for (int i = 1; i < kBatch; ++i) tokens[i - 1] = tokens[i];
         const bool is_whole = tile.end - top >= kPanel;
         turn_.await_empty();
         is_whole ? load_b({tile.col + warp_ * kPanel, top, 0}) : copy_last_rows(tile, top);
 #pragma unroll
-        for (int i = 0; i < kGathered; ++i) {
-          gather(turn_.a() + place + 8 * i * kRowBytes, column,
-                 shuffle(token, lane() / 16 * 16 + i), col < job_.rows.cols);
-        }
+        for (int i = 0; i < kGathered; ++i)
+          gather(turn_.a() + place + 8 * i * kRowBytes, column, own[i], col < job_.rows.cols);
         end_stage(is_whole ? kBytesOfB : 0);
-        token = look_up(top + 3 * kPanel);
-        top += kPanel;
       }
     }
   }

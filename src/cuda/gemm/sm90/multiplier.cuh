@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "cuda/gemm/quick_math.cuh"
-#include "cuda/gemm/sm90/patch.cuh"
+#include "cuda/gemm/sm90/outbox.cuh"
 
 namespace tokenyard::detail::cuda::sm90 {
 
@@ -17,18 +17,21 @@ class Multiplier {
         job_(launch.job),
         cluster_(launch.cluster),
         group_(warp / 4),
-        warp_(warp % 4) {}
+        warp_(warp % 4),
+        outbox_(maps, job_, group_, warp_) {}
 
   __device__ __forceinline__ void run() {
     for (;;) {
       turn_.await_full();
       const Ticket ticket = shared().tickets[turn_.slot()];
-      const GemmTile& tile = ticket.tile;
-      if (uniform(tile.expert) < 0) break;
+      const GemmTile tile{uniform(ticket.tile.expert), uniform(ticket.tile.begin),
+                          uniform(ticket.tile.end), uniform(ticket.tile.row),
+                          uniform(ticket.tile.col)};
+      if (tile.expert < 0) break;
       const int steps = uniform(ticket.steps);
       const bool has_rows = kIsGradient ? tile.row + group_ * kPanel < job_.rows.cols
                                         : tile.begin + group_ * kPanel < tile.end;
-      if (uniform(int{has_rows}) == 0) {
+      if (!has_rows) {
         skip(greater(steps, 1) + (kEpilogue == Epilogue::kActivateBackward ? 4 : 0));
         continue;
       }
@@ -39,23 +42,25 @@ class Multiplier {
         if (job_.linear.bias.data != nullptr) add_bias(sums, tile);
       }
       if constexpr (kEpilogue == Epilogue::kLinear) {
-        scale(sums, tile, rows);
+        outbox_.hold(tile, rows.first, [&](int i) { return sums[i] * rows.weights[i / 2 % 2]; });
       } else if constexpr (kEpilogue == Epilogue::kActivate) {
         activate(sums, tile, rows);
       } else if constexpr (kEpilogue == Epilogue::kActivateBackward) {
         const FormulasFor<T> formulas(job_.activation);
         formulas.visit_kind([&](auto kind) { differentiate(kind, sums, tile, rows); });
       } else {
-        store_gradient(sums, tile);
+        outbox_.hold(tile, tile.row + group_ * kPanel, [&](int i) { return sums[i]; });
       }
     }
+    while (kHolds && !outbox_.is_empty()) outbox_.send_next();
     await_stores();
   }
 
  private:
   using Layout = Activation::Layout;
   static constexpr bool kIsGradient = kEpilogue == Epilogue::kWeightGradient;
-  static constexpr int kPerPanel = 32;  // a lane's sums
+  static constexpr bool kHolds = kEpilogue != Epilogue::kActivateBackward;
+  static constexpr bool kMayLackDepth = kIsGradient || !kHolds;
 
   /// The warp's rows, and what a lane needs to know of its own two.
   struct Rows {
@@ -127,68 +132,24 @@ class Multiplier {
       }
       commit_products();
       if (step > 0) turn_.previous().release(cluster_);
+      while (kHolds && !outbox_.is_empty()) {
+        outbox_.send_next();
+        if (step + 1 < steps) break;
+      }
     }
     await_products(sums);
     turn_.previous().release(cluster_);
-    if (steps > 0) return;
-    // The stage held only a ticket. Skipping its products would cost the loop its overlap.
+    if constexpr (kHolds) outbox_.forget();
+    // Such a stage held only a ticket. Skipping its products would cost the loop its overlap.
+    if (kMayLackDepth && steps == 0) {
 #pragma unroll
-    for (float& sum : sums) sum = 0;
-  }
-
-  /// The outbox that was used the time before last.
-  __device__ __forceinline__ SharedAddress next_outbox() {
-    return shared_address(shared().outboxes) + (2 * group_ + sent_++ % 2) * kPanelBytes;
-  }
-
-  __device__ __forceinline__ void send(const Patch& patch, const Target<T>& target, int32_t col,
-                                       int32_t part, const Rows& rows) {
-    if (col >= target.part_cols) return;
-    const SharedAddress own = next_outbox() + warp_ * kPatchBytes;
-    if (lane() == 0) await_store_reads<1>();
-    __syncwarp();
-    patch.store(own);
-    fence_for_async();
-    __syncwarp();
-    target.send(own, {col, rows.first, part}, rows.end);
-    if (lane() == 0) commit_stores();
-  }
-
-  [[nodiscard]] __device__ Target<T> out() const { return {maps_.out, job_.out, job_.width()}; }
-
-  [[nodiscard]] __device__ Target<T> like_pre(const CUtensorMap& map, const Matrix& matrix) const {
-    const bool has_halves = job_.activation.layout == Layout::kHalves;
-    return {map, matrix, static_cast<int32_t>(matrix.cols) / (has_halves ? 2 : 1)};
-  }
-
-  [[nodiscard]] __device__ __forceinline__ static Patch panel(const WarpgroupSums& sums,
-                                                              int index) {
-    return Patch::rounded<T>([&](int i) { return sums[kPerPanel * index + i]; });
-  }
-
-  __device__ __forceinline__ void scale(WarpgroupSums& sums, const GemmTile& tile,
-                                        const Rows& rows) {
-#pragma unroll
-    for (int p = 0; p < 4; ++p) {
-      const auto weighted = [&](int i) {
-        return sums[kPerPanel * p + i] * rows.weights[i / 2 % 2];
-      };
-      send(Patch::rounded<T>(weighted), out(), tile.col + p * kPanel, 0, rows);
+      for (float& sum : sums) sum = opaque(0);
     }
   }
 
   __device__ __forceinline__ void activate(WarpgroupSums& sums, const GemmTile& tile,
                                            const Rows& rows) {
     const Layout layout = job_.activation.layout;
-    if (job_.pre.data != nullptr) {
-      const bool has_halves = layout == Layout::kHalves;
-      const int32_t first = layout == Layout::kInterleaved ? 2 * tile.col : tile.col;
-#pragma unroll
-      for (int p = 0; p < 4; ++p) {
-        send(panel(sums, p), like_pre(maps_.pre, job_.pre),
-             first + (has_halves ? p % 2 : p) * kPanel, has_halves ? p / 2 : 0, rows);
-      }
-    }
     // A pass makes one panel. Its sums are picked out first, so that the formulas stand once.
     const FormulasFor<T> formulas(job_.activation);
 #pragma unroll 1
@@ -211,27 +172,24 @@ class Multiplier {
         });
       }
       if (layout == Layout::kInterleaved) sort_columns(result);
-      send(result, out(), tile.col + p * kPanel, 0, rows);
+      outbox_.send(Target<T>::out(maps_, job_), {tile.col + p * kPanel, rows.first, 0}, rows.end,
+                   [&](SharedAddress to) { result.store(to); });
     }
+    if (job_.pre.data != nullptr) outbox_.hold(tile, rows.first, [&](int i) { return sums[i]; });
   }
 
   /// Runs 0 to 7 are 32 columns each, with any ups 128 further on. Runs 8 to 11 are interleaved: a
   /// pair of gates then has the columns lane % 4 and four more, of each eight.
-  template <int kFirst = 0, int kEnd = 12>
   __device__ __forceinline__ static void pick(const WarpgroupSums& sums, int run,
                                               float (&gates)[16], float (&ups)[16]) {
-    if constexpr (kEnd - kFirst > 1) {
-      constexpr int kMiddle = (kFirst + kEnd) / 2;
-      run < kMiddle ? pick<kFirst, kMiddle>(sums, run, gates, ups)
-                    : pick<kMiddle, kEnd>(sums, run, gates, ups);
-    } else {
+    visit_index<12>(run, [&](auto index) {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        const int pair = (kFirst - 8) * 32 + i / 4 * 8 + i % 2 * 4 + i / 2 % 2 * 2;
-        gates[i] = opaque(sums[kFirst < 8 ? 16 * kFirst + i : pair]);
-        ups[i] = opaque(sums[kFirst < 8 ? (16 * kFirst + 64 + i) % 128 : pair + 1]);
+        const int pair = (index - 8) * 32 + i / 4 * 8 + i % 2 * 4 + i / 2 % 2 * 2;
+        gates[i] = opaque(sums[index < 8 ? 16 * index + i : pair]);
+        ups[i] = opaque(sums[index < 8 ? (16 * index + 64 + i) % 128 : pair + 1]);
       }
-    }
+    });
   }
 
   __device__ __forceinline__ static void sort_columns(Patch& patch) {
@@ -250,30 +208,31 @@ class Multiplier {
   __device__ __forceinline__ void differentiate(Kind kind, WarpgroupSums& sums,
                                                 const GemmTile& tile, const Rows& rows) {
     const bool has_padding = ballot(rows.tokens[0] < 0 || rows.tokens[1] < 0) != 0;
+    // Two passes of two panels are the balance between moving registers and the size of the code.
 #pragma unroll 1
-    for (int p = 0; p < 4; ++p, ++turn_.count) {
-      const int32_t col = tile.col + p * kPanel;
-      turn_.await_full();
-      if (col < job_.width() && rows.first < rows.end)
-        differentiate_panel(kind, sums, col, rows, has_padding);
-      if (lane() == 0) {
+    for (int first = 0; first < 4; first += 2) {
+#pragma unroll
+      for (int p = 0; p < 2; ++p, ++turn_.count) {
+        const int32_t col = tile.col + (first + p) * kPanel;
+        turn_.await_full();
+        if (col < job_.width() && rows.first < rows.end)
+          differentiate_panel(kind, sums + p * kPerPanel, col, rows, has_padding);
         commit_stores();
         await_store_reads<1>();
+        __syncwarp();
+        if (first + p > 0) turn_.previous().release(cluster_);
       }
-      __syncwarp();
-      if (p > 0) turn_.previous().release(cluster_);
 #pragma unroll
-      for (int i = 0; i < 3 * kPerPanel; ++i) sums[i] = sums[kPerPanel + i];
+      for (int i = 0; i < 2 * kPerPanel; ++i) sums[i] = sums[2 * kPerPanel + i];
     }
-    if (lane() == 0) await_store_reads<0>();
+    await_store_reads<0>();
     __syncwarp();
     turn_.previous().release(cluster_);
   }
 
   template <class Kind>
-  __device__ __forceinline__ void differentiate_panel(Kind kind, const WarpgroupSums& sums,
-                                                      int32_t col, const Rows& rows,
-                                                      bool has_padding) {
+  __device__ __forceinline__ void differentiate_panel(Kind kind, const float* sums, int32_t col,
+                                                      const Rows& rows, bool has_padding) {
     const SharedAddress pre = turn_.b() + 2 * group_ * kPanelBytes + warp_ * kPatchBytes;
     const SharedAddress own = turn_.a() + group_ * kPanelBytes + warp_ * kPatchBytes;
     const PreSquares squares{pre, job_.activation.layout == Layout::kInterleaved};
@@ -308,10 +267,11 @@ class Multiplier {
     __syncwarp();
 #pragma unroll 1
     for (int box = 0; box < (job_.is_gated() ? 2 : 1); ++box) {
-      like_pre(maps_.grad_pre, job_.grad_pre)
+      Target<T>::like_pre(maps_.grad_pre, job_.grad_pre, job_)
           .send(pre + box * kPanelBytes, pre_corner(job_, col, rows.first, box), rows.end);
     }
-    if (job_.out.data != nullptr) out().send(own, {col, rows.first, 0}, rows.end);
+    if (job_.out.data != nullptr)
+      Target<T>::out(maps_, job_).send(own, {col, rows.first, 0}, rows.end);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       dots[h] += shuffle_xor(dots[h], 1);
@@ -334,40 +294,13 @@ class Multiplier {
     }
   }
 
-  /// No rows are ragged here, so the warpgroup sends whole panels, either way round.
-  __device__ __forceinline__ void store_gradient(WarpgroupSums& sums, const GemmTile& tile) {
-    const bool leads = warp_ == 0 && lane() == 0;
-    const int32_t row = tile.row + group_ * kPanel;
-#pragma unroll
-    for (int p = 0; p < 4; ++p) {
-      const int32_t col = tile.col + p * kPanel;
-      if (col >= job_.right.cols) break;
-      const SharedAddress outbox = next_outbox();
-      const Patch patch = panel(sums, p);
-      if (leads) await_store_reads<1>();
-      sync_warpgroup(group_);
-      if (job_.transposes_out) {
-        patch.store_transposed(outbox, warp_);
-      } else {
-        patch.store(outbox + warp_ * kPatchBytes);
-      }
-      fence_for_async();
-      sync_warpgroup(group_);
-      if (!leads) continue;
-      store_box(maps_.out,
-                job_.transposes_out ? Corner{row, col, tile.expert} : Corner{col, row, tile.expert},
-                outbox);
-      commit_stores();
-    }
-  }
-
   const Maps& maps_;
   const GemmJob& job_;
   int cluster_;
   int group_;
   int warp_;
   Turn turn_;
-  uint32_t sent_ = 0;
+  Outbox<T, kEpilogue> outbox_;
 };
 
 }  // namespace tokenyard::detail::cuda::sm90

@@ -9,6 +9,20 @@ namespace tokenyard::detail::cuda::sm90 {
 
 constexpr int kPatchRows = 16;
 constexpr int kPatchBytes = kPatchRows * kRowBytes;
+/// A lane's sums in each panel.
+constexpr int kPerPanel = 32;
+
+/// Calls visit(index) with an index below kEnd as a constant, since registers have no other kind.
+template <int kEnd, int kFirst = 0, class Visit>
+__device__ __forceinline__ void visit_index(int index, Visit visit) {
+  if constexpr (kEnd - kFirst > 1) {
+    constexpr int kMiddle = (kFirst + kEnd) / 2;
+    index < kMiddle ? visit_index<kMiddle, kFirst>(index, visit)
+                    : visit_index<kEnd, kMiddle>(index, visit);
+  } else {
+    visit(std::integral_constant<int, kFirst>{});
+  }
+}
 
 template <class T>
 __device__ __forceinline__ float half_of(uint32_t word, int half) {
@@ -113,11 +127,21 @@ struct Target {
   const Matrix& matrix;
   int32_t part_cols;
 
+  __device__ static Target out(const Maps& maps, const GemmJob& job) {
+    return {maps.out, job.out, job.width()};
+  }
+
+  __device__ static Target like_pre(const CUtensorMap& map, const Matrix& matrix,
+                                    const GemmJob& job) {
+    const bool has_halves = job.activation.layout == Activation::Layout::kHalves;
+    return {map, matrix, static_cast<int32_t>(matrix.cols) / (has_halves ? 2 : 1)};
+  }
+
   /// Sends a patch from shared memory, after a fence and a __syncwarp(). The copy engine would not
   /// stop at the expert's `end`, so the lanes store a patch that crosses it.
   __device__ __forceinline__ void send(SharedAddress patch, Corner at, int32_t end) const {
     if (at.row + kPatchRows <= end) {
-      if (lane() == 0) store_box(map, at, patch);
+      if (elect()) store_box(map, at, patch);
       return;
     }
     const int32_t col = at.col + lane() % 8 * 8;

@@ -4,6 +4,7 @@
 // A stage has two panels of A, one for each multiplying warpgroup, and four of B, which they share.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/gemm/tile_order.h"
@@ -73,20 +74,19 @@ __device__ __forceinline__ uint32_t swizzled(int row, int vector) {
 /// A stage, for one of its uses.
 struct Turn {
   uint32_t count = 0;
+  /// That of `Shared`. The compiler would otherwise read a special register for it at every use.
+  SharedAddress base = uniform(shared_address(&shared()));
 
   [[nodiscard]] __device__ uint32_t slot() const { return count % kStages; }
   [[nodiscard]] __device__ uint32_t parity() const { return count / kStages % 2; }
-  [[nodiscard]] __device__ SharedAddress a() const {
-    return shared_address(shared().stages) + slot() * kStageBytes;
-  }
+  [[nodiscard]] __device__ SharedAddress a() const { return base + slot() * kStageBytes; }
   [[nodiscard]] __device__ SharedAddress b() const { return a() + kBytesOfA; }
-  [[nodiscard]] __device__ Barrier full() const {
-    return {shared_address(shared().full) + slot() * 8};
+  [[nodiscard]] __device__ Barrier full() const { return barrier(offsetof(Shared, full)); }
+  [[nodiscard]] __device__ Barrier empty() const { return barrier(offsetof(Shared, empty)); }
+  [[nodiscard]] __device__ Barrier barrier(uint32_t first) const {
+    return {base + first + slot() * 8};
   }
-  [[nodiscard]] __device__ Barrier empty() const {
-    return {shared_address(shared().empty) + slot() * 8};
-  }
-  [[nodiscard]] __device__ Turn previous() const { return {count - 1}; }
+  [[nodiscard]] __device__ Turn previous() const { return {count - 1, base}; }
 
   __device__ __forceinline__ void await_full() const { full().wait(parity()); }
   __device__ __forceinline__ void await_empty() const { empty().wait(parity() ^ 1); }

@@ -38,6 +38,11 @@ inline void copy_async(SharedAddress to, const void* from, bool is_real) {
   std::memset(shared_memory<char>() + to, 0xff, sizeof(uint4));
 }
 
+template <class T>
+const T* rows_on(const T* base, int32_t rows, int32_t stride) {
+  return base + int64_t{rows} * stride / static_cast<int64_t>(sizeof(T));
+}
+
 inline void commit_copies() {
   Copies& copies = Copies::own();
   copies.groups.emplace_back().swap(copies.open);
