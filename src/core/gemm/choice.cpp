@@ -10,10 +10,10 @@ namespace tokenyard::detail {
 namespace {
 
 /// Slots per expert, on average, up to which streaming wins. See docs/performance.md.
-constexpr int64_t kStreamedOnGpu = 4;
+constexpr int64_t kStreamedOnGpu = 2;
 constexpr int64_t kStreamedOnCpu = 8;
 /// The stream kernel groups the slots by comparing every pair.
-constexpr int64_t kMostStreamedSlots = 1024;
+constexpr int64_t kMostStreamedSlots = 512;
 
 /// What F.grouped_mm does in one launch.
 bool suits_torch(const LayerShape& shape) {

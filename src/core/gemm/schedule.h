@@ -29,6 +29,7 @@ struct Schedule {
   int32_t num_rows = 0;
   int32_t most_tiles = 0;
   int32_t* num_tiles = nullptr;
+  uint32_t* claimed = nullptr;       // a counter for a GEMM's blocks, which each leaves at 0
   Segment* segments = nullptr;       // [E]
   Segment* longest_first = nullptr;  // [E], in any order if there are very many
   Segment* tiles = nullptr;          // [num_tiles] the segment that each one is part of
@@ -42,6 +43,7 @@ struct Schedule {
         num_rows(static_cast<int32_t>(rows)),
         most_tiles(static_cast<int32_t>(lesser(rows, rows / kTileRows + experts))),
         num_tiles(arena.take<int32_t>(1)),
+        claimed(arena.take<uint32_t>(1)),
         segments(arena.take<Segment>(experts)),
         longest_first(arena.take<Segment>(experts)),
         tiles(arena.take<Segment>(most_tiles)),

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "core/common.h"
 #include "cuda/ptx/intrinsics.cuh"
@@ -45,6 +46,28 @@ __device__ __forceinline__ double float_at(const ConstMatrix& matrix, int64_t ro
       matrix, value, [](int) { return true; }, [&](int) { return row * matrix.stride + col; });
   return value[0];
 }
+
+/// A float that is converted, and so waited for, only when its value is needed.
+struct PendingFloat {
+  uint32_t words[2] = {};
+
+  __device__ __forceinline__ void load(const ConstMatrix& matrix, int64_t row, int64_t col) {
+    const void* address = address_of(matrix, row, col);
+    const int64_t bytes = size_of(matrix.dtype);
+    words[0] = bytes == 2 ? *static_cast<const uint16_t*>(address)
+                          : *static_cast<const uint32_t*>(address);
+    if (bytes == 8) words[1] = static_cast<const uint32_t*>(address)[1];
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float value(DType dtype) const {
+    float result = 0;
+    visit_float(dtype, [&](auto stored) {
+      memcpy(&stored, words, sizeof(stored));
+      result = static_cast<float>(widen(stored));
+    });
+    return result;
+  }
+};
 
 template <class S>
 __device__ __forceinline__ void set_float(const Matrix& matrix, int64_t row, int64_t col, S value) {

@@ -64,7 +64,9 @@ __device__ void lay_out_tiles(const ScheduleJob& job) {
     if (expert < num_experts) job.record_segment(own);
     tiles += static_cast<int32_t>(sums.total);
   }
-  if (thread == 0) *job.out.num_tiles = tiles;
+  if (thread != 0) return;
+  *job.out.num_tiles = tiles;
+  *job.out.claimed = 0;
 }
 
 __device__ void sort_by_length(const Schedule& schedule) {

@@ -34,6 +34,17 @@ struct Barrier {
         : "memory");
   }
 
+  /// Stores a word in a block of this cluster, and counts it as bytes at the same barrier there.
+  __device__ __forceinline__ void deliver(SharedAddress to, uint32_t word, int block) const {
+    asm volatile(
+        "{.reg .b32 place, barrier;\n\tmapa.shared::cluster.u32 place, %0, %3;\n\t"
+        "mapa.shared::cluster.u32 barrier, %2, %3;\n\t"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [place], %1, [barrier];}" ::
+            "r"(to),
+        "r"(word), "r"(address), "r"(block)
+        : "memory");
+  }
+
   /// Arrives once this thread's copy_asyncs so far have landed.
   __device__ __forceinline__ void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");

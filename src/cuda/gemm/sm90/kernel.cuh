@@ -1,6 +1,6 @@
 // The grouped GEMM for 16-bit values on Hopper.
 //
-// A block stays on its multiprocessor and takes every so-manieth tile of 128 x 256 sums. One
+// A block stays on its multiprocessor and takes one tile after another, of 128 x 256 sums. One
 // warpgroup loads, and runs ahead into the next tile while the other two finish this one. Each sum
 // goes down the whole depth in order, in one warpgroup.
 #pragma once
@@ -28,7 +28,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = uniform(static_cast<int>(threadIdx.x / kWarp));
   if (const Turn turn{threadIdx.x}; threadIdx.x < kStages) {
     turn.full().init(kEpilogue == Epilogue::kLinear ? kGroupThreads / kWarp : 1 + kGroupThreads);
-    turn.empty().init(kMultiplyingWarps * launch.cluster);
+    turn.empty().init(kMultiplyingWarps * kCluster);
+  }
+  if (threadIdx.x < Claims::kSlots) {
+    Claims::barrier(threadIdx.x).init(1);
     fence_for_async();
   }
   if (threadIdx.x == kWarp) prefetch_map(maps.b);
@@ -46,22 +49,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-/// Pairs of blocks read a third less from L2, but go at the pace of the slower one. That pays once
-/// most experts have two tiles of rows to share their weights between.
-inline int cluster_size(const GemmJob& job) {
-  if (getenv("CL")) return atoi(getenv("CL"));
-  return job.schedule.num_rows >= int64_t{2} * kTileRows * job.schedule.num_experts ? 2 : 1;
-}
-
 template <class T>
 void launch_gemm(const Cuda& device, const GemmJob& job) {
   Block block(kThreads, sizeof(Shared));
   block.prefers_shared = true;
-  block.cluster = cluster_size(job);
-  const Launch arguments{job, TileOrder(job, kTileSums, block.cluster == 2), block.cluster};
+  block.cluster = kCluster;
+  const Launch arguments{job, TileOrder(job, kTileSums, true)};
   const int64_t blocks =
-      lesser<int64_t>(round_up(arguments.order.most(job.schedule), block.cluster),
-                      device_info().multiprocessors / block.cluster * block.cluster);
+      kCluster * lesser<int64_t>(ceil_div(arguments.order.most(job.schedule), kCluster),
+                                 device_info().multiprocessors / kCluster);
   const auto run = [&]<Epilogue kEpilogue>() {
     const Maps maps = maps_of(job);
     if (kEpilogue == Epilogue::kWeightGradient || job.linear.transposed) {

@@ -9,7 +9,7 @@
 
 #include <cstdint>
 
-#include "cuda/gemm/sm90/pipeline.cuh"
+#include "cuda/gemm/sm90/claims.cuh"
 
 namespace tokenyard::detail::cuda::sm90 {
 
@@ -18,25 +18,23 @@ class Loader {
  public:
   /// `warp` must be known to be the same in all lanes.
   __device__ Loader(const Maps& maps, const Launch& launch, int warp)
-      : maps_(maps), launch_(launch), job_(launch.job), warp_(warp) {}
+      : maps_(maps),
+        order_(launch.order),
+        job_(launch.job),
+        warp_(warp),
+        count_(uniform(order_.count(job_.schedule))),
+        claims_(job_.schedule.claimed, (count_ + 1) / kCluster) {}
 
   __device__ __forceinline__ void run() {
-    const TileOrder& order = launch_.order;
-    const uint32_t count = uniform(order.count(job_.schedule));
-    const uint32_t pairing = launch_.cluster - 1;
-    // With an odd count, the last block takes its partner's tile again, without any rows.
-    const auto index_of = [&](uint32_t turn) {
-      return lesser(turn ^ (lane() & pairing), count - 1);
-    };
-    Segment segment = count > 0 ? order.segment(job_.schedule, index_of(blockIdx.x)) : Segment{};
-    for (uint32_t index = blockIdx.x; (index & ~pairing) < count; index += gridDim.x) {
-      const GemmTile found = order.tile(segment, index_of(index));  // lane 1 has the partner's
-      segment = order.segment(job_.schedule, index_of(index + gridDim.x));
+    for (uint32_t pair = Claims::first(); pair * kCluster < count_; pair = claims_.next()) {
+      // Lane 1 finds the partner's tile. With an odd count, the last block takes that one again,
+      // without any rows.
+      const uint32_t index = pair * kCluster + blockIdx.x % kCluster;
+      const GemmTile found = order_.tile(job_.schedule, lesser(index ^ lane() % 2, count_ - 1));
       const GemmTile tile{uniform(found.expert), uniform(found.begin),
-                          uniform(index < count ? found.end : found.begin), uniform(found.row),
+                          uniform(index < count_ ? found.end : found.begin), uniform(found.row),
                           uniform(found.col)};
-      shares_ = pairing != 0 && shuffle(found.expert, 1) == tile.expert &&
-                shuffle(found.col, 1) == tile.col;
+      shares_ = shuffle(found.expert, 1) == tile.expert && shuffle(found.col, 1) == tile.col;
       if constexpr (kEpilogue == Epilogue::kWeightGradient) {
         load_along_rows(tile);
       } else {
@@ -50,6 +48,8 @@ class Loader {
  private:
   static constexpr bool kGathers = kEpilogue != Epilogue::kLinear;
   static constexpr int kPerVector = 8;
+  /// The steps that an atomic's round trip takes.
+  static constexpr int kClaimLead = 2;
   static constexpr int kGathered = kBytesOfA / 16 / kGroupThreads;  // vectors of each thread
 
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
@@ -59,6 +59,17 @@ class Loader {
     turn_.await_empty();
     if (thread() == 0) shared().tickets[turn_.slot()] = ticket;
     if (ticket.steps == 0) end_stage(0);
+  }
+
+  __device__ __forceinline__ void begin_tile(const GemmTile& tile, int steps) {
+    steps_to_claim_ = steps - kClaimLead;
+    if (steps_to_claim_ <= 0) claims_.claim();
+    send_ticket({tile, steps});
+  }
+
+  __device__ __forceinline__ void begin_step() {
+    if (--steps_to_claim_ == 0) claims_.claim();
+    turn_.await_empty();
   }
 
   /// `bytes` come from the copy engines. They may land before they are expected.
@@ -104,10 +115,10 @@ class Loader {
     const bool loads_a = !kGathers && warp_ % 2 != blockIdx.x % 2 && warp_ / 2 < panels;
     const T* column = row_of<T>(job_.rows, 0) + col;
 
-    send_ticket({tile, steps});
+    begin_tile(tile, steps);
 #pragma unroll 1
     for (int32_t depth = 0; depth < job_.depth(); depth += kPanel, column += kPanel) {
-      turn_.await_empty();
+      begin_step();
       load_b(kAcrossB ? Corner{output, depth, tile.expert} : Corner{depth, output, tile.expert});
       if (loads_a && elect()) {
         load_box(turn_.a() + warp_ / 2 * kPanelBytes, maps_.rows,
@@ -154,7 +165,7 @@ class Loader {
       }
     };
     look_up(tile.begin);
-    send_ticket({tile, (tile.end - tile.begin + kPanel - 1) / kPanel});
+    begin_tile(tile, (tile.end - tile.begin + kPanel - 1) / kPanel);
     for (int32_t top = tile.begin; top < tile.end;) {
       int32_t tokens[kBatch];
 #pragma unroll
@@ -168,7 +179,7 @@ class Loader {
 #pragma unroll
         for (int i = 1; i < kBatch; ++i) tokens[i - 1] = tokens[i];
         const bool is_whole = tile.end - top >= kPanel;
-        turn_.await_empty();
+        begin_step();
         is_whole ? load_b({tile.col + warp_ * kPanel, top, 0}) : copy_last_rows(tile, top);
 #pragma unroll
         for (int i = 0; i < kGathered; ++i)
@@ -194,11 +205,14 @@ class Loader {
   }
 
   const Maps& maps_;
-  const Launch& launch_;
+  const TileOrder& order_;
   const GemmJob& job_;
   int warp_;
+  uint32_t count_;
+  Claims claims_;
   Turn turn_;
   bool shares_ = false;
+  int steps_to_claim_ = 0;
 };
 
 }  // namespace tokenyard::detail::cuda::sm90

@@ -15,7 +15,6 @@ class Multiplier {
   __device__ Multiplier(const Maps& maps, const Launch& launch, int warp)
       : maps_(maps),
         job_(launch.job),
-        cluster_(launch.cluster),
         group_(warp / 4),
         warp_(warp % 4),
         outbox_(maps, job_, group_, warp_) {}
@@ -89,7 +88,7 @@ class Multiplier {
     for (int i = 0; i < stages; ++i, ++turn_.count) {
       turn_.await_full();
       __syncwarp();
-      turn_.release(cluster_);
+      turn_.release();
     }
   }
 
@@ -131,14 +130,14 @@ class Multiplier {
                                         k > 0 || step > 0);
       }
       commit_products();
-      if (step > 0) turn_.previous().release(cluster_);
+      if (step > 0) turn_.previous().release();
       while (kHolds && !outbox_.is_empty()) {
         outbox_.send_next();
         if (step + 1 < steps) break;
       }
     }
     await_products(sums);
-    turn_.previous().release(cluster_);
+    turn_.previous().release();
     if constexpr (kHolds) outbox_.forget();
     // Such a stage held only a ticket. Skipping its products would cost the loop its overlap.
     if (kMayLackDepth && steps == 0) {
@@ -220,14 +219,14 @@ class Multiplier {
         commit_stores();
         await_store_reads<1>();
         __syncwarp();
-        if (first + p > 0) turn_.previous().release(cluster_);
+        if (first + p > 0) turn_.previous().release();
       }
 #pragma unroll
       for (int i = 0; i < 2 * kPerPanel; ++i) sums[i] = sums[2 * kPerPanel + i];
     }
     await_store_reads<0>();
     __syncwarp();
-    turn_.previous().release(cluster_);
+    turn_.previous().release();
   }
 
   template <class Kind>
@@ -296,7 +295,6 @@ class Multiplier {
 
   const Maps& maps_;
   const GemmJob& job_;
-  int cluster_;
   int group_;
   int warp_;
   Turn turn_;

@@ -25,6 +25,8 @@ constexpr int kTileSums = 4 * kPanel;
 constexpr int kBytesOfA = 2 * kPanelBytes;
 constexpr int kBytesOfB = 4 * kPanelBytes;
 constexpr int kStageBytes = kBytesOfA + kBytesOfB;
+/// Blocks go in clusters of two, which read a third less from L2.
+constexpr int kCluster = 2;
 /// As many as fit.
 constexpr int kStages = 4;
 static_assert(kTileRows == 2 * kPanel && kDotColumns == kPanel);
@@ -52,6 +54,10 @@ struct Shared {
   Ticket tickets[kStages];
   uint64_t full[kStages];
   uint64_t empty[kStages];
+  /// The pairs of tiles that the cluster has claimed. The warp that claims them is never more than
+  /// a ring of stages ahead of any that reads them.
+  uint64_t has_claim[2 * kStages];
+  uint32_t claims[2 * kStages];
 };
 
 /// It starts on a multiple of 1,024 bytes, as the swizzle needs, because the kernel has no other.
@@ -92,15 +98,14 @@ struct Turn {
   __device__ __forceinline__ void await_empty() const { empty().wait(parity() ^ 1); }
 
   /// A warp is done with it. Either block of a cluster may fill it next, so both are told.
-  __device__ __forceinline__ void release(int cluster) const {
-    if (lane() < cluster) empty().arrive_in(lane());
+  __device__ __forceinline__ void release() const {
+    if (lane() < kCluster) empty().arrive_in(lane());
   }
 };
 
 struct Launch {
   GemmJob job;
   TileOrder order;
-  int cluster;  // 1 or 2 blocks
 };
 
 /// The weight's outputs behind a tile's sums. With halves, those are 128 gates and then their ups,

@@ -84,15 +84,16 @@ __global__ void __launch_bounds__(kStreamThreads, kStreamBlocksPerSm)
   __syncthreads();
   if (group.expert < 0) return await_inputs();
 
-  // The last warp has the least of the depth.
-  if (const int member = kStreamThreads - 1 - static_cast<int>(threadIdx.x);
-      !job.is_first && member < kGroupSlots && group.slots[member] >= 0) {
+  PendingFloat weight;
+  const bool has_weight =
+      !job.is_first && threadIdx.x < kGroupSlots && group.slots[threadIdx.x] >= 0;
+  if (has_weight) {
     const auto k = static_cast<int32_t>(job.ids.cols);
-    const int32_t slot = group.slots[member];
-    weights[member] = static_cast<float>(float_at(job.weights, slot / k, slot % k));
+    weight.load(job.weights, group.slots[threadIdx.x] / k, group.slots[threadIdx.x] % k);
   }
   const Operands<T> in{job, tile, row_of<T>(job.linear.of(group.expert), 0), group.slots};
   WarpSums::run(in, sums[in.warp]);
+  if (has_weight) weights[threadIdx.x] = weight.value(job.weights.dtype);
   await_inputs();  // a warp may have had no share of the depth
   __syncthreads();
 
