@@ -27,6 +27,7 @@ class Formulas {
   /// kIsPlain is for a gate and nothing else: no limit, offset or alpha.
   template <Kind kKind, bool kIsPlain = false>
   struct Tag {};
+  using Swiglu = Tag<Kind::kSilu, true>;
 
   TOKENYARD_INLINE explicit Formulas(const Activation& activation)
       : kind_(activation.kind),
@@ -35,6 +36,11 @@ class Formulas {
         limit_(static_cast<Scalar>(is_gated_ ? activation.limit : __builtin_huge_val())),
         up_offset_(static_cast<Scalar>(activation.up_offset)) {}
 
+  [[nodiscard]] TOKENYARD_INLINE bool is_swiglu() const {
+    return kind_ == Kind::kSilu && is_gated_ && alpha_ == 1 && up_offset_ == 0 &&
+           limit_ == static_cast<Scalar>(__builtin_huge_val());
+  }
+
   /// Calls visit(tag), for the functions below, or does nothing for an unknown kind. This keeps the
   /// branch on the kind out of the loops. Most models use plain SwiGLU, which takes half the work.
   TOKENYARD_CALLS_ANY
@@ -42,7 +48,7 @@ class Formulas {
   TOKENYARD_INLINE void visit_kind(Visit visit) const {
     switch (kind_) {
       case Kind::kSilu:
-        return is_plain() ? visit(Tag<Kind::kSilu, true>{}) : visit(Tag<Kind::kSilu>{});
+        return is_swiglu() ? visit(Swiglu{}) : visit(Tag<Kind::kSilu>{});
       case Kind::kGelu:
         return visit(Tag<Kind::kGelu>{});
       case Kind::kGeluTanh:
@@ -77,11 +83,6 @@ class Formulas {
     Value by_gate;
     Value by_up;
   };
-
-  [[nodiscard]] TOKENYARD_INLINE bool is_plain() const {
-    return is_gated_ && alpha_ == 1 && up_offset_ == 0 &&
-           limit_ == static_cast<Scalar>(__builtin_huge_val());
-  }
 
   template <Kind kKind, bool kIsPlain>
   TOKENYARD_INLINE Result apply(Tag<kKind, kIsPlain>, Value gate, Value up) const {

@@ -149,8 +149,9 @@ class Multiplier {
   __device__ __forceinline__ void activate(WarpgroupSums& sums, const GemmTile& tile,
                                            const Rows& rows) {
     const Layout layout = job_.activation.layout;
-    // A pass makes one panel. Its sums are picked out first, so that the formulas stand once.
     const FormulasFor<T> formulas(job_.activation);
+    if (layout == Layout::kHalves && formulas.is_swiglu()) return swiglu(sums, tile, rows);
+    // A pass makes one panel. Its sums are picked out first, so that the formulas stand once.
 #pragma unroll 1
     for (int p = 0; p < (job_.is_gated() ? 2 : 4); ++p) {
       Patch result;
@@ -171,6 +172,23 @@ class Multiplier {
         });
       }
       if (layout == Layout::kInterleaved) sort_columns(result);
+      outbox_.send(Target<T>::out(maps_, job_), {tile.col + p * kPanel, rows.first, 0}, rows.end,
+                   [&](SharedAddress to) { result.store(to); });
+    }
+    if (job_.pre.data != nullptr) outbox_.hold(tile, rows.first, [&](int i) { return sums[i]; });
+  }
+
+  /// Nearly every model takes this way, which has no loop and picks nothing out.
+  __device__ __forceinline__ void swiglu(const WarpgroupSums& sums, const GemmTile& tile,
+                                         const Rows& rows) {
+    const FormulasFor<T> formulas(job_.activation);
+    const auto value = [&](int i) {
+      return formulas.forward(typename FormulasFor<T>::Swiglu{}, sums[i], sums[2 * kPerPanel + i]);
+    };
+    if (job_.pre.data == nullptr) return outbox_.template hold<2>(tile, rows.first, value);
+#pragma unroll
+    for (int p = 0; p < 2; ++p) {
+      const Patch result = Patch::rounded<T>([&](int i) { return value(kPerPanel * p + i); });
       outbox_.send(Target<T>::out(maps_, job_), {tile.col + p * kPanel, rows.first, 0}, rows.end,
                    [&](SharedAddress to) { result.store(to); });
     }

@@ -19,14 +19,16 @@ class Outbox {
   [[nodiscard]] __device__ bool is_empty() const { return next_ == kPanels; }
 
   /// value(i) is a lane's i-th sum. `row` is the warp's first, or for a weight's gradient the
-  /// warpgroup's. It must be empty.
-  template <class Value>
+  /// warpgroup's. It must be empty. The kCount panels go to `pre` if the job has one to write, and
+  /// else to `out`.
+  template <int kCount = kTileSums / kPanel, class Value>
   __device__ __forceinline__ void hold(const GemmTile& tile, int32_t row, Value value) {
 #pragma unroll
-    for (int p = 0; p < kPanels; ++p)
-      held_[p] = Patch::rounded<T>([&](int i) { return value(kPerPanel * p + i); });
-    next_ = 0;
-    corner_ = {tile.col, row, tile.expert};
+    for (int p = 0; p < kCount; ++p)
+      held_[kPanels - kCount + p] =
+          Patch::rounded<T>([&](int i) { return value(kPerPanel * p + i); });
+    next_ = kPanels - kCount;
+    corner_ = {tile.col - next_ * kPanel, row, tile.expert};
     end_ = tile.end;
   }
 
@@ -41,7 +43,7 @@ class Outbox {
     const int p = next_++;
     if constexpr (kEpilogue == Epilogue::kWeightGradient) {
       send_panel(corner_.col + p * kPanel, p);
-    } else if constexpr (kEpilogue == Epilogue::kLinear) {
+    } else if (kEpilogue == Epilogue::kLinear || job_.pre.data == nullptr) {
       send(Target<T>::out(maps_, job_), {corner_.col + p * kPanel, corner_.row, 0}, end_,
            [&](SharedAddress to) { visit_held(p, [&](const Patch& patch) { patch.store(to); }); });
     } else {
