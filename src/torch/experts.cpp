@@ -179,7 +179,7 @@ template <auto Run, class... Extra>
 auto layer_op(Tensor x, Tensor weights, Tensor w_up, Tensor w_down, OptionalTensor b_up,
               OptionalTensor b_down, OptionalTensor add, Tensor routing, OptionalTensor sources,
               OptionalTensor offsets, int64_t kind, int64_t layout, double alpha, double limit,
-              double up_offset, bool allow_tf32, Extra... extra) {
+              double up_offset, bool allow_tf32, const Extra&... extra) {
   LayerTensors given{std::move(x),    std::move(weights),
                      std::move(w_up), std::move(w_down),
                      std::move(b_up), std::move(b_down),

@@ -96,9 +96,8 @@ def layer_arguments(
         raise checks.wrong_type(op, "routing", routing, "expert ids or a Plan")
     slots = (routing, None, None) if isinstance(routing, Tensor) else _arrays(op, routing)
     fused = codes(activation if isinstance(activation, Activation) else SWIGLU)
-    return LayerArguments(
-        x, weights, w_up, w_down, b_up, b_down, add, *slots, *fused, allows_tf32(x)
-    )
+    tensors = x, weights, w_up, w_down, b_up, b_down, add
+    return LayerArguments._make((*tensors, *slots, *fused, allows_tf32(x)))
 
 
 def linear_arguments(

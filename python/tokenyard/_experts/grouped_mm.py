@@ -111,15 +111,15 @@ def _save_activate(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:4])
 
 
+_activate_backward = bind_final(
+    "activate_backward",
+    lambda grad, pre, weights, *rest: (pre.new_empty(pre.shape), weights.new_empty(weights.shape)),
+)
 _activate = bind(
     "activate",
     _fake_activate,
     _save_activate,
     lambda ctx, grad: (*_activate_backward(grad, *ctx.saved_tensors, *ctx.activation), *[None] * 7),
-)
-_activate_backward = bind_final(
-    "activate_backward",
-    lambda grad, pre, weights, *rest: (pre.new_empty(pre.shape), weights.new_empty(weights.shape)),
 )
 
 
