@@ -28,6 +28,7 @@ class Multiplier {
                           uniform(ticket.tile.col)};
       if (tile.expert < 0) break;
       const int steps = uniform(ticket.steps);
+      __syncwarp();  // two lanes release the stage, and with it the ticket, for all
       const bool has_rows = kIsGradient ? tile.row + group_ * kPanel < job_.rows.cols
                                         : tile.begin + group_ * kPanel < tile.end;
       if (!has_rows) {
