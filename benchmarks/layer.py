@@ -9,7 +9,7 @@ from torch import Tensor
 
 import tokenyard
 from benchmarks import peers
-from benchmarks.workloads import SETS, Comparison, Workload
+from benchmarks.workloads import SETS, Comparison, Contender, Workload
 
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -46,6 +46,23 @@ def layers(load: Workload) -> tuple[dict[str, Layer], list[Tensor]]:
     return found, [w_up, w_down]
 
 
+def bare_gemms(load: Workload, ids: list[Tensor], parameters: list[Tensor]) -> list[Contender]:
+    """PyTorch's grouped GEMMs alone, on rows that are already sorted: forward, and both passes."""
+    ends = [tokenyard.plan(own, load.experts).offsets[1:] for own in ids]
+    count = load.tokens * load.k
+    rows = [torch.randn(count, w.shape[2], dtype=load.dtype).requires_grad_() for w in parameters]
+    grads = [torch.randn(count, w.shape[1], dtype=load.dtype) for w in parameters]
+
+    def products(i: int) -> list[Tensor]:
+        pairs = zip(rows, parameters, strict=True)
+        return [torch.nn.functional.grouped_mm(a, w.mT, offs=ends[i]) for a, w in pairs]
+
+    return [
+        torch.no_grad()(products),
+        lambda i: torch.autograd.grad(products(i), rows + parameters, grads),
+    ]
+
+
 def comparisons(load: Workload) -> Iterator[Comparison]:
     contenders, parameters = layers(load)
     x, routes = load.random_sets(load.tokens), [load.routing() for _ in range(SETS)]
@@ -59,7 +76,11 @@ def comparisons(load: Workload) -> Iterator[Comparison]:
         out = layer(tokens, routes[i][1], weights)
         return list(torch.autograd.grad(out, [tokens, weights, *parameters], x[i]))
 
-    for name, run in ("layer", forward), ("layer, both passes", both_passes):
-        yield Comparison(
-            name, {key: partial(run, layer) for key, layer in contenders.items()}, in_graph=False
-        )
+    floors: list[dict[str, Contender]] = [{}, {}]
+    if x[0].is_cuda and load.hidden % 8 == load.width % 8 == 0:
+        bare = bare_gemms(load, [ids for _, ids in routes], parameters)
+        floors = [{"GEMMs alone": run} for run in bare]
+    passes = {"layer": forward, "layer, both passes": both_passes}
+    for (name, run), floor in zip(passes.items(), floors, strict=True):
+        runs: dict[str, Contender] = {key: partial(run, layer) for key, layer in contenders.items()}
+        yield Comparison(name, runs, floors=floor, in_graph=False)

@@ -42,7 +42,7 @@ def train(model: Any, batch: torch.Tensor) -> str:
         optimizer.zero_grad()
 
     torch.cuda.reset_peak_memory_stats()
-    elapsed = timing.wall_time(step, "cuda")
+    [elapsed] = timing.wall_times([step], "cuda")
     peak = torch.cuda.max_memory_allocated() / 2**30
     return f"{elapsed / 1e3:7.1f} ms a step, {peak:5.1f} GiB at peak"
 

@@ -36,7 +36,7 @@ def _agree(a: Tensor, b: Tensor) -> bool:
 
 
 def measure(load: Workload, case: Comparison, device: str, without: Collection[str]) -> Result:
-    times, untimed = {}, {}
+    times, untimed, eager = {}, {}, dict(case.floors)
     if case.bytes_moved is not None:
         times["copy"] = case.bytes_moved / timing.copy_bytes_per_us(device)
     expected = _outputs(case, "tokenyard")
@@ -50,11 +50,13 @@ def measure(load: Workload, case: Comparison, device: str, without: Collection[s
             print(f"{name} failed: {error!r}", file=sys.stderr)
             untimed[name] = "fails"
             continue
-        if all(_agree(a, b) for a, b in zip(outputs, expected, strict=True)):
-            in_graph = case.in_graph and name not in case.waiting
-            times[name] = timing.best_clock(run, device, in_graph, case.calls)
-        else:
+        if not all(_agree(a, b) for a, b in zip(outputs, expected, strict=True)):
             untimed[name] = "differs"
+        elif device == "cuda" and case.in_graph and name not in case.waiting:
+            times[name] = timing.graph_time(run)
+        else:
+            eager[name] = run
+    times.update(zip(eager, timing.wall_times([*eager.values()], device, case.calls), strict=True))
     return Result(
         workload=load.name,
         shape=[load.tokens, load.hidden, load.experts, load.k, load.width],

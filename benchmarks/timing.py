@@ -32,27 +32,29 @@ def graph_time(run: Timed) -> float:
     return statistics.median(samples[WARM_UPS:])
 
 
-def wall_time(run: Timed, device: str, calls: int = SETS) -> float:
-    """Eager calls, with their allocations and any waiting."""
+def wall_times(runs: list[Timed], device: str, calls: int = SETS) -> list[float]:
+    """Eager calls, with their allocations and any waiting. A card slows as it warms, so the runs
+    take turns."""
     calls, wait = (calls, torch.cuda.synchronize) if device == "cuda" else (1, lambda: None)
-    samples = []
+    samples: list[list[float]] = [[] for _ in runs]
     for sample in range(WARM_UPS + SAMPLES):
-        wait()
-        start = time.perf_counter()
-        for call in range(calls):
-            run((sample + call) % SETS)
-        wait()
-        samples.append(1e6 * (time.perf_counter() - start) / calls)
-    return statistics.median(samples[WARM_UPS:])
-
-
-def best_clock(run: Timed, device: str, in_graph: bool = True, calls: int = SETS) -> float:
-    return graph_time(run) if device == "cuda" and in_graph else wall_time(run, device, calls)
+        for run, own in zip(runs, samples, strict=True):
+            wait()
+            start = time.perf_counter()
+            for call in range(calls):
+                run((sample + call) % SETS)
+            wait()
+            own.append(1e6 * (time.perf_counter() - start) / calls)
+    return [statistics.median(own[WARM_UPS:]) for own in samples]
 
 
 @cache
 def copy_bytes_per_us(device: str) -> float:
     """Bytes read plus bytes written, by a large copy into memory that is already mapped."""
     buffers = [torch.rand(2**26, device=device) for _ in range(SETS)]
-    elapsed = best_clock(lambda i: buffers[i].copy_(buffers[i - 2]), device)
+
+    def copy(i: int) -> object:
+        return buffers[i].copy_(buffers[i - 2])
+
+    elapsed = graph_time(copy) if device == "cuda" else wall_times([copy], device)[0]
     return 2 * buffers[0].nbytes / elapsed

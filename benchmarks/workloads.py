@@ -48,6 +48,8 @@ class Comparison:
     """tokenyard comes first. The others' results are checked against its."""
     bytes_moved: int | None = None
     """What the operation must read and write, if a copy of that much is its floor."""
+    floors: dict[str, Contender] = field(default_factory=dict)
+    """Parts of the work, to measure it against. They are timed as eager calls, and not checked."""
     in_graph: bool = True
     """Whether a GPU may replay it from a graph. If not, the host's time counts too."""
     calls: int = SETS

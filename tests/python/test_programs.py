@@ -17,7 +17,9 @@ def run(*arguments):
 
 @pytest.mark.parametrize("where", DEVICES)
 def test_benchmarks_agree_with_pytorch_and_write_json(tmp_path, where):
-    options = f"--shape 33,64,8,2 --device {where} --suite movement routing drop-ins".split()
+    options = (
+        f"--shape 33,64,8,2,32 --device {where} --suite movement routing drop-ins layer".split()
+    )
     options += ["--without", "torch.compile", "SonicMoE", "Liger", "TransformerEngine", "--json"]
     done = run("-m", "benchmarks", *options, tmp_path / "out.json")
     assert done.returncode == 0, done.stderr
