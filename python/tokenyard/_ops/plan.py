@@ -83,7 +83,7 @@ def seating(op: str, priority: Priority) -> tuple[bool, Tensor | None]:
     """Whether slots are seated by choice, and any priorities."""
     if isinstance(priority, Tensor):
         return False, priority.detach()
-    if getattr(priority, "ndim", 0) > 0:
+    if checks.has_dimensions(priority):
         raise checks.wrong_type(op, "priority", priority, "'token', 'choice' or a tensor")
     return checks.one_of(op, "priority", priority, ("token", "choice")) == 1, None
 

@@ -39,9 +39,14 @@ def integer(op: str, name: str, value: Any, low: int = 0, high: int = MAX_INDEX)
     return number
 
 
+def has_dimensions(value: object) -> bool:
+    """True of any library's array. Older compilers cannot ask a number for an attribute."""
+    return not isinstance(value, (int, float, str)) and getattr(value, "ndim", 0) > 0
+
+
 def one_of(op: str, name: str, value: object, choices: tuple[Any, ...]) -> int:
     """Returns the position of `value` among `choices`."""
-    is_array = isinstance(value, torch.Tensor) or getattr(value, "ndim", 0) > 0
+    is_array = isinstance(value, torch.Tensor) or has_dimensions(value)
     if is_array or value not in choices:
         given = f"of type {type(value).__name__}" if is_array else repr(value)
         names = ", ".join(repr(choice) for choice in choices)
