@@ -53,7 +53,11 @@ struct Shared {
   /// A tile's first stage comes with its ticket.
   Ticket tickets[kStages];
   uint64_t full[kStages];
+  /// Either block of a cluster may fill a stage next, so both blocks' warps arrive here.
   uint64_t empty[kStages];
+  /// Only this block's do. `empty` implies it, but racecheck cannot follow a barrier that another
+  /// block arrives at, and would take every reuse of a stage for a race.
+  uint64_t empty_here[kStages];
   /// The pairs of tiles that the cluster has claimed. The warp that claims them is never more than
   /// a ring of stages ahead of any that reads them.
   uint64_t has_claim[2 * kStages];
@@ -89,16 +93,23 @@ struct Turn {
   [[nodiscard]] __device__ SharedAddress b() const { return a() + kBytesOfA; }
   [[nodiscard]] __device__ Barrier full() const { return barrier(offsetof(Shared, full)); }
   [[nodiscard]] __device__ Barrier empty() const { return barrier(offsetof(Shared, empty)); }
+  [[nodiscard]] __device__ Barrier empty_here() const {
+    return barrier(offsetof(Shared, empty_here));
+  }
   [[nodiscard]] __device__ Barrier barrier(uint32_t first) const {
     return {base + first + slot() * 8};
   }
   [[nodiscard]] __device__ Turn previous() const { return {count - 1, base}; }
 
   __device__ __forceinline__ void await_full() const { full().wait(parity()); }
-  __device__ __forceinline__ void await_empty() const { empty().wait(parity() ^ 1); }
+  __device__ __forceinline__ void await_empty() const {
+    empty_here().wait(parity() ^ 1);
+    empty().wait(parity() ^ 1);
+  }
 
-  /// A warp is done with it. Either block of a cluster may fill it next, so both are told.
+  /// A warp is done with it.
   __device__ __forceinline__ void release() const {
+    if (lane() == 0) empty_here().arrive();
     if (lane() < kCluster) empty().arrive_in(lane());
   }
 };
