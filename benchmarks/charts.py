@@ -15,6 +15,7 @@ COLOURS = {
     "TransformerEngine": "#009e73",
     "Liger": "#cc79a7",
     "transformers": "#d55e00",
+    "GEMMs alone": "#56b4e9",
     "torch.compile": "#666666",
     "eager": "#b5b5b5",
 }

@@ -5,7 +5,7 @@ import torch
 
 import tiny_models
 import tokenyard
-from helpers import assert_close
+from helpers import DEVICES, assert_close
 from tokenyard import hf
 
 tokenyard.hf.register()
@@ -123,14 +123,18 @@ def test_generate_compiles_with_a_static_cache():
     assert torch.equal(got, eager.generate(prompt, **options))
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss", "nemotron_h"])
-def test_bfloat16_on_a_gpu(name):
-    """Every token takes all experts, so that rounding cannot change the routing."""
+def test_bfloat16_is_about_as_exact_as_in_eager(name, where):
+    """Every token takes all experts, so that rounding cannot change the routing. It does move
+    values across a clamp, which puts gpt-oss's gradients off by several percent in any back end."""
     options = {"num_experts_per_tok": 8, "num_hidden_layers": 2}
     if name in ("deepseek_v3", "nemotron_h"):
         options["topk_group"] = 2
-    ours = results(tiny_models.build(name, "tokenyard", **options).cuda().bfloat16())
-    exact = results(tiny_models.build(name, "eager", **options).cuda())
-    for a, b in zip(ours, exact, strict=True):
-        assert (a.float() - b).norm() <= 0.05 * b.norm()
+    ours, theirs = (
+        results(tiny_models.build(name, backend, **options).to(where, torch.bfloat16))
+        for backend in ("tokenyard", "eager")
+    )
+    exact = results(tiny_models.build(name, "eager", **options).to(where))
+    for a, b, c in zip(ours, theirs, exact, strict=True):
+        assert (a - c).norm() <= 0.02 * c.norm() + 1.5 * (b - c).norm()
