@@ -6,10 +6,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from tokenyard.distributed._expert_parallel import expert_mlp
+from tokenyard.distributed._gradients import clip_grad_norm_, divide_gradients
+from tokenyard.distributed._mesh import fully_shard
 from tokenyard.distributed._shards import (
     HoldsExperts,
     as_shard,
@@ -18,7 +20,7 @@ from tokenyard.distributed._shards import (
     split_weights,
 )
 
-__all__ = ["OptimizerState", "data_parallel", "expert_mlp"]
+__all__ = ["OptimizerState", "clip_grad_norm_", "data_parallel", "expert_mlp", "fully_shard"]
 
 
 def data_parallel(model: Module, **options: Any) -> DistributedDataParallel:
@@ -40,28 +42,9 @@ def data_parallel(model: Module, **options: Any) -> DistributedDataParallel:
     ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", []), *names]
     vars(model)["_ddp_params_and_buffers_to_ignore"] = ignored
     wrapped = DistributedDataParallel(model, **options)
-    for _, parameter, _ in split:
-        _divide_gradients(parameter, len(ranks))
+    for _, parameter, layer in split:
+        divide_gradients(parameter, layer.group)
     return wrapped
-
-
-class _Divide:
-    __torch_unserializable__ = True  # saving the parameter need not warn of this hook
-
-    def __init__(self, ranks: int) -> None:
-        self.ranks = ranks
-
-    def __call__(self, grad: Tensor) -> Tensor:
-        return grad / self.ranks
-
-
-def _divide_gradients(parameter: Parameter, ranks: int) -> None:
-    """Once, however often the model is wrapped. A frozen parameter may be thawed later."""
-    hooks = (parameter._backward_hooks or {}).values()
-    if ranks > 1 and not any(isinstance(hook, _Divide) for hook in hooks):
-        was_trained = parameter.requires_grad
-        parameter.requires_grad_().register_hook(_Divide(ranks))
-        parameter.requires_grad_(was_trained)
 
 
 class OptimizerState:

@@ -5,14 +5,20 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from tokenyard._runtime import checks
 
 
-def group_size(op: str, group: Any) -> int:
+def process_group(op: str, group: Any) -> Any:
+    """`group`, or the process group of a mesh with one dimension."""
+    if dist.is_available() and isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(f"{op}: group is a mesh of {group.ndim} dimensions, but must have one")
+        return group.get_group()
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         raise checks.wrong_type(op, "group", group, "a ProcessGroup that this rank belongs to")
-    return int(group.size())
+    return group
 
 
 def _backends(group: Any) -> dict[str, str]:

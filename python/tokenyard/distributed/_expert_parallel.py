@@ -27,8 +27,8 @@ from tokenyard.distributed._exchange import (
     Trip,
     compares_arguments,
     exchange,
-    group_size,
     no_numbers,
+    process_group,
     report_failure,
     swap_numbers,
 )
@@ -118,7 +118,7 @@ def expert_mlp(
         expert_ids: `[..., k]` ids among all E experts. One outside `[0, E)` is skipped.
         weights, activation, add: as in `tokenyard.expert_mlp`.
         w_up, w_down, b_up, b_down: likewise, for this rank's `E / group.size()` experts.
-        group: a `torch.distributed` process group.
+        group: a `torch.distributed` process group, or a DeviceMesh of one dimension.
         capacity: the most slots that one rank sends to one expert, the same on all ranks. Buffers
             of a fixed size then travel. With None nothing is dropped, a token travels once to each
             rank that it needs, and the call waits for the device, once, to learn the sizes.
@@ -131,7 +131,8 @@ def expert_mlp(
         eager: Callable[..., Tensor] = torch.compiler.disable(expert_mlp)
         options = dict(group=group, b_up=b_up, b_down=b_down, add=add, priority=priority)
         return eager(x, expert_ids, weights, w_up, w_down, activation, **options)
-    ranks = group_size(_OP, group)
+    group = process_group(_OP, group)
+    ranks = int(group.size())
     try:
         checks.tensor(_OP, "expert_ids", expert_ids)
         given = layer_arguments(x, expert_ids, weights, w_up, w_down, activation, b_up, b_down, add)

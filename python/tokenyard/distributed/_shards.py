@@ -19,6 +19,8 @@ class HoldsExperts:
 
     group: Any
     num_experts: int
+    _mesh_group: Any = None
+    """The ranks that `fully_shard` has split them over instead, as DTensors."""
 
 
 def is_dtensor(value: object) -> bool:
@@ -89,8 +91,9 @@ def refuse_sharding(name: str, weight: Any, group: Any) -> None:
     if is_dtensor(weight) and _spans(group, weight.device_mesh.mesh.flatten().tolist()):
         raise ValueError(
             f"MoE: {name} holds this rank's own experts, and sharding it over the same ranks would "
-            "mix them with the others'. Build the layer without group= to use torch's fully_shard, "
-            "or wrap the model with tokenyard.distributed.data_parallel instead."
+            "mix them with the others'. Build the layer without group= to use "
+            "tokenyard.distributed.fully_shard, or wrap the model with "
+            "tokenyard.distributed.data_parallel instead."
         )
 
 

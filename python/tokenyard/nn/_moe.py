@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -11,13 +11,15 @@ from torch.nn import Parameter, functional
 from torch.utils import _pytree
 
 from tokenyard._experts.activation import SWIGLU, AnyActivation, check_activation, up_parts
-from tokenyard._experts.layer import expert_mlp
+from tokenyard._experts.arguments import FLOATS
+from tokenyard._experts.layer import expert_mlp, wants_grad
 from tokenyard._ops.balance import balance_loss, z_loss
-from tokenyard._ops.plan import Plan, plan
+from tokenyard._ops.plan import plan
 from tokenyard._ops.route import Score, route
 from tokenyard._runtime import checks
 from tokenyard.distributed import _expert_parallel
-from tokenyard.distributed._exchange import group_size, report_failure
+from tokenyard.distributed._exchange import process_group, report_failure
+from tokenyard.distributed._gradients import averaged_block
 from tokenyard.distributed._shards import (
     EXPERT_WEIGHTS,
     HoldsExperts,
@@ -50,8 +52,6 @@ class _Routed(NamedTuple):
     logits: Tensor
     weights: Tensor
     ids: Tensor
-    capacity: int | None
-    plan: Plan
 
 
 class MoE(torch.nn.Module, HoldsExperts):
@@ -68,7 +68,9 @@ class MoE(torch.nn.Module, HoldsExperts):
             call. Under a group, T must then be the same on all ranks. None drops nothing.
         balance_bias: adds a float32 buffer `balance_bias` to the scores when choosing experts.
             Adjust it between steps with `update_bias_`.
-        group: a process group. Rank r then holds the r-th block of experts.
+        group: a process group, or a DeviceMesh of one dimension. Rank r then holds the r-th block
+            of experts.
+        router_dtype: the dtype that logits are computed in, under autocast too. None is x's.
         score, renormalize, groups, top_groups, group_top, scale: as in `route`.
 
     >>> layer = MoE(hidden=16, width=8, num_experts=4, k=2)
@@ -81,6 +83,7 @@ class MoE(torch.nn.Module, HoldsExperts):
     balance_bias: Tensor | None
     shared_up: Parameter | None
     shared_down: Parameter | None
+    router_dtype: torch.dtype | None = None  # which older pickles lack
 
     def __init__(
         self,
@@ -102,12 +105,16 @@ class MoE(torch.nn.Module, HoldsExperts):
         top_groups: int = 1,
         group_top: int = 2,
         scale: float = 1.0,
+        router_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.hidden = checks.integer(_OP, "hidden", hidden, 1)
         self.width = checks.integer(_OP, "width", width, 1)
         self.num_experts = checks.integer(_OP, "num_experts", num_experts, 1)
         self.k = checks.integer(_OP, "k", k, 1, num_experts)
+        group = None if group is None else process_group(_OP, group)
+        checks.one_of(_OP, "router_dtype", router_dtype, (None, *FLOATS))
+        self.router_dtype = router_dtype
         self.activation, self.capacity_factor, self.group = activation, capacity_factor, group
         self._routing: dict[str, Any] = dict(
             score=score,
@@ -142,7 +149,7 @@ class MoE(torch.nn.Module, HoldsExperts):
         factor = self.capacity_factor
         if factor is not None and not 0 <= checks.number(_OP, "capacity_factor", factor) < math.inf:
             raise ValueError(f"{_OP}: capacity_factor is {factor}, but must be None or at least 0")
-        if self.group is not None and self.num_experts % group_size(_OP, self.group) != 0:
+        if self.group is not None and self.num_experts % self.group.size() != 0:
             raise ValueError(
                 f"{_OP}: num_experts is {self.num_experts}, which does not divide by the group's "
                 f"size, {self.group.size()}"
@@ -190,28 +197,58 @@ class MoE(torch.nn.Module, HoldsExperts):
                 matrix = local[index - held.start] if is_held else local.new_empty(shape)
                 draw(matrix, shape, rest, generator)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, RoutingStats]:
+    @overload
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, stats: Literal[True] = True
+    ) -> tuple[Tensor, RoutingStats]: ...
+
+    @overload
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, stats: bool
+    ) -> tuple[Tensor, RoutingStats | None]: ...
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, stats: bool = True
+    ) -> tuple[Tensor, RoutingStats | None]:
         """Tokens `[..., H]` give a result of the same shape and dtype, and statistics.
 
         `mask` `[...]` is true for real tokens. The others visit the shared expert alone, take no
-        capacity and count in no statistic.
+        capacity and count in no statistic. `stats=False` skips those, and gives None.
         """
+        group = self.group
+        experts: tuple[Tensor, Tensor] = self.w_up, self.w_down
+        if self._mesh_group is not None:
+            group = self._mesh_group
+            experts = averaged_block(self.w_up), averaged_block(self.w_down)
         try:
-            logits, weights, ids, capacity, planned = self._route(x, mask)
+            logits, weights, ids = self._route(x, mask)
+            capacity = self._capacity(x)
+            needs_plan = stats or (group is None and capacity is not None)
+            planned = plan(ids, self.num_experts, capacity=capacity) if needs_plan else None
             add = self._shared(x)
         except Exception:
-            if self.group is not None:
-                report_failure(self.group, self.capacity_factor, self.w_up)
+            if group is not None:
+                report_failure(group, self.capacity_factor, experts[0])
             raise
-        rest = weights, self.w_up, self.w_down, self.activation
-        if self.group is not None:
-            y = _expert_parallel.expert_mlp(
-                x, ids, *rest, group=self.group, add=add, capacity=capacity
-            )
+        rest = weights, *experts, self.activation
+        if group is not None:
+            y = _expert_parallel.expert_mlp(x, ids, *rest, group=group, add=add, capacity=capacity)
+        elif planned is not None and (capacity is not None or wants_grad((x, *rest, add))):
+            y = expert_mlp(x, planned, *rest, add=add)
         else:  # ids allow the decoding path
-            y = expert_mlp(x, ids if capacity is None else planned, *rest, add=add)
+            y = expert_mlp(x, ids, *rest, add=add)
+        if planned is None or not stats:
+            return y, None
         balance = balance_loss(self._shares(logits), planned.demand, mask=mask)
         return y, RoutingStats(balance, z_loss(logits, mask=mask), planned.demand)
+
+    def route(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The weights and expert ids `[..., k]` that `forward` would use, before any capacity.
+
+        A masked token's ids are -1.
+        """
+        routed = self._route(x, mask)
+        return routed.weights, routed.ids
 
     def _route(self, x: Tensor, mask: Tensor | None) -> _Routed:
         checks.tensor(_OP, "x", x)
@@ -221,17 +258,23 @@ class MoE(torch.nn.Module, HoldsExperts):
         if mask is not None:
             checks.like(_OP, "mask", mask, x.shape[:-1], "x", x)
         real = None if mask is None else mask[..., None] != 0
-        logits = self.router(x if real is None else x.where(real, 0))  # padding may hold NaN
+        logits = self._logits(x if real is None else x.where(real, 0))  # padding may hold NaN
         weights, ids = route(logits, self.k, bias=self.balance_bias, **self._routing)
-        ids = ids if real is None else ids.where(real, -1)
+        return _Routed(logits, weights, ids if real is None else ids.where(real, -1))
 
+    def _logits(self, x: Tensor) -> Tensor:
+        """The router is called as a module, so that its hooks and any adapter on it run."""
+        if (dtype := self.router_dtype) is None:
+            logits: Tensor = self.router(x)
+        else:
+            cast = {name: value.to(dtype) for name, value in self.router.named_parameters()}
+            with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+                logits = torch.func.functional_call(self.router, cast, (x.to(dtype),))
+        return logits
+
+    def _capacity(self, x: Tensor) -> int | None:
         factor, tokens = self.capacity_factor, math.prod(x.shape[:-1])
-        capacity = (
-            None if factor is None else math.ceil(factor * tokens * self.k / self.num_experts)
-        )
-        return _Routed(
-            logits, weights, ids, capacity, plan(ids, self.num_experts, capacity=capacity)
-        )
+        return None if factor is None else math.ceil(factor * tokens * self.k / self.num_experts)
 
     def _shared(self, x: Tensor) -> Tensor | None:
         if self.shared_up is None or self.shared_down is None:

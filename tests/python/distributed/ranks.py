@@ -58,3 +58,8 @@ class Ranks:
         for process in self.processes:
             process.join(0 if self.is_broken else PATIENCE)
             process.kill()
+
+
+def on_device(device, check, *arguments):
+    with torch.device(device):
+        check(*arguments)

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import re
 import warnings
 from unittest import mock
 
@@ -15,44 +14,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import tokenyard as ty
-from helpers import ROOT, assert_all_equal, assert_close
-from ranks import Ranks
+from helpers import assert_all_equal, assert_close
+from ranks import Ranks, on_device
 from tokenyard import distributed, reference
 from tokenyard.nn import MoE
 
 H, WIDTH, E, K = 16, 8, 8, 3
-SETTINGS = [
-    pytest.param(
-        (size, backend, device),
-        id=f"{size}-{backend}-{device}",
-        marks=[pytest.mark.xdist_group(f"{size}{device}"), *[pytest.mark.gpu] * (device == "cuda")],
-    )
-    for size, backend, device in [
-        (2, "gloo", "cpu"),
-        (4, "gloo", "cpu"),
-        (1, "nccl", "cuda"),
-        (2, "gloo", "cuda"),
-    ]
-]
-
-
-def on_device(device, check, *arguments):
-    with torch.device(device):
-        check(*arguments)
-
-
-@pytest.fixture(scope="module", params=SETTINGS)
-def run(request, tmp_path_factory):
-    size, backend, device = request.param
-    ranks = Ranks(size, backend, tmp_path_factory.mktemp("ranks") / "store")
-
-    def run(*call, sizes=(1, 2, 4)):
-        if size not in sizes:
-            pytest.skip(f"needs one of {sizes} ranks")
-        ranks.run(on_device, device, *call)
-
-    yield run
-    ranks.close()
 
 
 def mine(tensor, group=None):
@@ -337,20 +304,17 @@ def test_data_parallel_steps_match_one_process(run):
 
 
 def check_clipping():
-    page = (ROOT / "docs" / "training.md").read_text()
-    names = {"torch": torch}
-    exec(re.search(r"^def clip_gradients.*?(?=^```)", page, re.DOTALL | re.MULTILINE)[0], names)
     split, whole, x = Model(dist.group.WORLD), Model(None), torch.randn(24, H)
     wrapped = distributed.data_parallel(split)
     wrapped(mine(x))[0].square().mean().backward()
     whole(x)[0].square().mean().backward()
-    names["clip_gradients"](wrapped, 0.001)
-    torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.001)
+    norm = distributed.clip_grad_norm_(wrapped.parameters(), 0.001)
+    assert_close(norm, torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.001), 1e-4)
     for a, b in zip(split.parameters(), whole.parameters(), strict=True):
         assert_close(a.grad, mine(b.grad) if a.shape != b.shape else b.grad, 1e-4)
 
 
-def test_the_documented_clipping_matches_one_process(run):
+def test_clipping_matches_one_process(run):
     run(check_clipping)
 
 

@@ -224,3 +224,39 @@ def test_compiles_on_a_batch_whose_size_depends_on_data(options, trains):
     assert_close(*outputs)
     if trains:
         assert_close(*(torch.autograd.grad(y.sum(), layer.w_up)[0] for y in outputs))
+
+
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_a_float32_router_tells_apart_logits_that_tie_in_bfloat16(device, autocasts):
+    dtype = torch.float32 if autocasts else torch.bfloat16
+    for router_dtype, winner in (None, 0), (torch.float32, 1):
+        layer = MoE(H, WIDTH, 2, 1, dtype=dtype, router_dtype=router_dtype)
+        layer.router.weight.data.fill_(4)[1, 0] = 4.125  # 64 and 64.125
+        with torch.autocast(device, torch.bfloat16, enabled=autocasts):
+            y, stats = layer(torch.ones(1, H, dtype=dtype))
+        assert stats.demand.argmax() == winner and y.dtype == dtype
+        assert torch.autograd.grad(stats.z_loss, layer.router.weight)[0].all()
+    with pytest.raises(ValueError, match=r"router_dtype is torch\.int32"):
+        MoE(H, WIDTH, E, K, router_dtype=torch.int32)
+
+
+def test_a_float32_router_compiles_and_runs_its_hooks(device):
+    layer = MoE(H, WIDTH, E, K, dtype=torch.bfloat16, router_dtype=torch.float32)
+    layer.router.register_forward_hook(lambda _, x, logits: logits + 99 * (torch.arange(E) < K))
+    x = torch.randn(9, H, dtype=torch.bfloat16)
+    y, stats = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
+    assert torch.equal(y, layer(x)[0]) and stats.demand.tolist() == [9] * K + [0] * (E - K)
+
+
+@pytest.mark.parametrize("capacity_factor", [None, 0.5])
+def test_route_and_a_call_without_statistics_agree_with_the_whole_call(device, capacity_factor):
+    layer = MoE(H, WIDTH, E, K, capacity_factor=capacity_factor, **ROUTING)
+    x, mask = torch.randn(3, 10, H), torch.rand(3, 10) < 0.7
+    y, stats = layer(x, mask)
+    bare, nothing = layer(x, mask, stats=False)
+    assert torch.equal(bare, y) and nothing is None
+    weights, ids = layer.route(x, mask)
+    assert (ids[~mask] == -1).all()
+    assert torch.equal(ids[mask].flatten().bincount(minlength=E).int(), stats.demand)
+    if capacity_factor is None:
+        assert torch.equal(ty.expert_mlp(x, ids, weights, layer.w_up, layer.w_down), y)

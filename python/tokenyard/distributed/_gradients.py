@@ -1,0 +1,99 @@
+"""The gradients of experts that are split between ranks: their scale, and their norm."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Parameter
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+
+from tokenyard._runtime import checks
+from tokenyard.distributed._shards import is_dtensor
+
+
+class _Divide:
+    __torch_unserializable__ = True  # saving the parameter need not warn of this hook
+
+    def __init__(self, group: Any) -> None:
+        self.group, self.ranks = group, int(group.size())
+
+    def __call__(self, grad: Tensor) -> Tensor:
+        return grad / self.ranks
+
+
+def _split_over(parameter: Tensor) -> Any:
+    """The group that `divide_gradients` was given for it, or None."""
+    hooks = (parameter._backward_hooks or {}).values()
+    return next((hook.group for hook in hooks if isinstance(hook, _Divide)), None)
+
+
+def divide_gradients(parameter: Parameter, group: Any) -> None:
+    """Once, however often the model is wrapped. A frozen parameter may be thawed later."""
+    if group.size() > 1 and _split_over(parameter) is None:
+        was_trained = parameter.requires_grad
+        parameter.requires_grad_().register_hook(_Divide(group))
+        parameter.requires_grad_(was_trained)
+
+
+class _Averaged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, block: Tensor, ranks: int) -> Tensor:
+        ctx.ranks = ranks
+        return block.view_as(block)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad / ctx.ranks, None
+
+
+def averaged_block(weight: Any) -> Tensor:
+    """This rank's experts in a DTensor. Their gradient, a sum over the ranks, becomes a mean."""
+    block: Tensor = weight.to_local()
+    ranks = weight.device_mesh.size()
+    return _Averaged.apply(block, ranks) if ranks > 1 else block
+
+
+@torch.no_grad()
+def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
+    """Scales the gradients so that their 2-norm, over all ranks' experts, is at most `max_norm`.
+
+    It takes the parameters of a model from `fully_shard` or `data_parallel`, or of a plain one.
+    Every rank must call it.
+
+    Returns:
+        The norm before clipping, as a plain scalar that is the same on all ranks.
+
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> weight.grad = torch.tensor([3.0, 4.0])
+    >>> clip_grad_norm_([weight], 1.0)
+    tensor(5.)
+    """
+    op = "distributed.clip_grad_norm_"
+    if not checks.number(op, "max_norm", max_norm) >= 0:
+        raise ValueError(f"{op}: max_norm is {max_norm}, but must be at least 0")
+    # PyTorch cannot take the norm of tensors on several meshes at once.
+    alike: dict[Any, list[Any]] = defaultdict(list)
+    for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
+        checks.tensor(op, "a parameter", parameter)
+        grad: Any = parameter.grad
+        if grad is not None:
+            where = (grad.device_mesh, grad.placements) if is_dtensor(grad) else None
+            alike[where or _split_over(parameter)].append(parameter)
+
+    norms = []
+    for where, members in alike.items():
+        norm: Any = get_total_norm([member.grad for member in members])
+        norm = norm.to(torch.promote_types(norm.dtype, torch.float32))
+        if is_dtensor(norm):
+            norm = norm.full_tensor()
+        elif where is not None:
+            dist.all_reduce(norm.square_(), group=where)
+            norm.sqrt_()
+        norms.append(norm)
+    total = get_total_norm(norms)
+    for members in alike.values():
+        clip_grads_with_norm_(members, max_norm, total)
+    return total
