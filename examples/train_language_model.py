@@ -1,9 +1,9 @@
 """Trains a small byte-level language model with Mixture-of-Experts layers.
 
     python examples/train_language_model.py [TEXT_FILE]
-    torchrun --standalone --nproc-per-node 2 examples/train_language_model.py
+    torchrun --standalone --nproc-per-node 4 examples/train_language_model.py --mesh 2 2
 
-Under torchrun the ranks share out each batch and the experts. It needs tqdm and matplotlib.
+Under torchrun the ranks share out each batch and all weights. It needs tqdm and matplotlib.
 """
 
 import argparse
@@ -11,11 +11,16 @@ import json
 import os
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from matplotlib.figure import Figure
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 from tqdm import trange
 
@@ -30,7 +35,9 @@ BATCH, CONTEXT = 32, 64
 class PlainMoE(MoE):
     """The same layer from tokenyard's plain PyTorch twins."""
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, RoutingStats]:
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, **options: Any
+    ) -> tuple[Tensor, RoutingStats]:
         logits = self.router(x)
         weights, ids = reference.route(logits, K, renormalize=True, bias=self.balance_bias)
         plan = reference.plan(ids, EXPERTS)
@@ -77,29 +84,58 @@ class LanguageModel(nn.Module):
         return loss, (0.01 * balance + 0.001 * z).sum(), demand
 
 
-def train(data: Tensor, steps: int, plain: bool, device: str) -> tuple[list[float], Tensor]:
-    """Returns each step's loss, and its demand `[steps, layers, experts]`, over all ranks."""
-    group = dist.group.WORLD if dist.is_initialized() else None
-    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+def build(args: argparse.Namespace) -> LanguageModel:
     torch.manual_seed(0)
-    kind = PlainMoE if plain else MoE
+    kind = PlainMoE if args.reference else MoE
     layers = [
-        kind(HIDDEN, WIDTH, EXPERTS, K, renormalize=True, balance_bias=True, group=group)
-        for _ in range(LAYERS)
+        kind(HIDDEN, WIDTH, EXPERTS, K, renormalize=True, balance_bias=True) for _ in range(LAYERS)
     ]
-    model: nn.Module = LanguageModel(layers).to(device)
-    if group is not None:
-        model = tokenyard.distributed.data_parallel(model)
+    model = LanguageModel(layers).to(args.device)
+    if dist.is_initialized():
+        mesh = init_device_mesh(args.device, tuple(args.mesh), mesh_dim_names=("dp", "ep"))
+        for module in *model.blocks, model:
+            tokenyard.distributed.fully_shard(module, mesh=mesh)
+    return model
+
+
+def state_of(model: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> dict[str, Any]:
+    weights, moments = get_state_dict(model, optimizer)
+    return {"model": weights, "optimizer": moments, "step": step}
+
+
+def resume(model: nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> int:
+    """Returns the number of steps done. They may have been under any other mesh."""
+    state = state_of(model, optimizer, 0)
+    load(state, checkpoint_id=folder)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    return int(state["step"])
+
+
+def train(data: Tensor, args: argparse.Namespace) -> tuple[list[float], Tensor]:
+    """Returns each step's loss, and its demand `[steps, layers, experts]`, over all ranks."""
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    model = build(args)
+    layers = [module for module in model.modules() if isinstance(module, MoE)]
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+    resumes = args.checkpoint is not None and (args.checkpoint / ".metadata").exists()
+    done = resume(model, optimizer, args.checkpoint) if resumes else 0
+    if done >= args.steps:
+        raise SystemExit(f"{args.checkpoint} has had {done} steps already. Ask for more --steps.")
     windows, losses, demands = data.unfold(0, CONTEXT + 1, 1), [], []
-    for _ in (bar := trange(steps, disable=rank > 0, unit="step")):
-        starts = torch.randint(len(windows), (BATCH,)).chunk(ranks)[rank]
-        loss, penalty, demand = model(windows[starts].to(device, torch.int64))
+    for step in (bar := trange(done, args.steps, disable=rank > 0, unit="step")):
+        starts = torch.randint(
+            len(windows), (BATCH,), generator=torch.Generator().manual_seed(step)
+        )
+        text = windows[starts.tensor_split(ranks)[rank]].to(args.device, torch.int64)
+        loss, penalty, demand = model(text)
         (loss + penalty).backward()
+        tokenyard.distributed.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         loss = loss.detach() / ranks
-        if group is not None:
+        if dist.is_initialized():
             dist.all_reduce(loss)
             dist.all_reduce(demand)
         for layer, asked in zip(layers, demand, strict=True):
@@ -107,6 +143,8 @@ def train(data: Tensor, steps: int, plain: bool, device: str) -> tuple[list[floa
         losses.append(loss.item())
         demands.append(demand.cpu())
         bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+    if args.checkpoint is not None:
+        save(state_of(model, optimizer, args.steps), checkpoint_id=args.checkpoint)
     return losses, torch.stack(demands)
 
 
@@ -130,6 +168,16 @@ def parse_arguments() -> tuple[argparse.Namespace, Tensor]:
     parser.add_argument("text", type=Path, nargs="?", help="default: Python's built-in help topics")
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    ranks = int(os.environ["WORLD_SIZE"]) if dist.is_torchelastic_launched() else 1
+    parser.add_argument(
+        "--mesh",
+        type=int,
+        nargs=2,
+        default=[1, ranks],
+        metavar=("DP", "EP"),
+        help="experts are split EP ways, and each part sharded DP ways; default: 1 and all ranks",
+    )
+    parser.add_argument("--checkpoint", type=Path, help="a folder to resume from, and to save to")
     parser.add_argument("--reference", action="store_true", help="build on tokenyard.reference")
     parser.add_argument("--out", type=Path, default=Path("build/training"), help="a folder")
     args = parser.parse_args()
@@ -142,6 +190,8 @@ def parse_arguments() -> tuple[argparse.Namespace, Tensor]:
         parser.error(f"training needs at least one step, and a text of over {CONTEXT} bytes")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no GPU")
+    if min(args.mesh) < 1 or args.mesh[0] * args.mesh[1] != ranks:
+        parser.error(f"--mesh must multiply to the number of ranks, which is {ranks}")
     if args.reference and dist.is_torchelastic_launched():
         parser.error("--reference runs in one process")
     return args, torch.frombuffer(bytearray(text), dtype=torch.uint8)
@@ -155,7 +205,7 @@ def main() -> None:
         if args.device == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
-    losses, demand = train(data, args.steps, args.reference, args.device)
+    losses, demand = train(data, args)
     if not dist.is_initialized() or dist.get_rank() == 0:
         plot(losses, demand, args.out / "training.png")
         (args.out / "losses.json").write_text(json.dumps(losses))

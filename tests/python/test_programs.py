@@ -51,8 +51,11 @@ def test_the_language_model_learns_repeats_and_follows_the_reference(tmp_path):
     assert alone[-1] < 0.6 * alone[0] and (tmp_path / "training.png").stat().st_size > 0
     assert losses() == alone
     assert losses("--reference") == pytest.approx(alone, rel=2e-3)
-    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    assert losses(launcher=torchrun.split()) == pytest.approx(alone, rel=2e-2)
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
+    resumed = "--checkpoint", tmp_path / "checkpoint"
+    first = losses("--steps", "10", "--mesh", "2", "2", *resumed, launcher=[*torchrun.split(), "4"])
+    second = losses(*resumed, launcher=[*torchrun.split(), "2"])
+    assert first + second == pytest.approx(alone, rel=2e-2)
 
 
 def test_the_self_check_passes_and_can_fail(capsys, monkeypatch):
