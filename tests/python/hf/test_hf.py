@@ -125,16 +125,15 @@ def test_generate_compiles_with_a_static_cache():
 
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss", "nemotron_h"])
-def test_bfloat16_is_about_as_exact_as_in_eager(name, where):
-    """Every token takes all experts, so that rounding cannot change the routing. It does move
-    values across a clamp, which puts gpt-oss's gradients off by several percent in any back end."""
+def test_bfloat16_is_close_to_float32(name, where):
+    """Rounding must not change a choice. So every token takes all experts, and gpt-oss's clamp is
+    out of reach: one value that crosses it puts a gradient off by several percent, in eager too."""
     options = {"num_experts_per_tok": 8, "num_hidden_layers": 2}
     if name in ("deepseek_v3", "nemotron_h"):
         options["topk_group"] = 2
-    ours, theirs = (
-        results(tiny_models.build(name, backend, **options).to(where, torch.bfloat16))
-        for backend in ("tokenyard", "eager")
-    )
-    exact = results(tiny_models.build(name, "eager", **options).to(where))
-    for a, b, c in zip(ours, theirs, exact, strict=True):
-        assert (a - c).norm() <= 0.02 * c.norm() + 1.5 * (b - c).norm()
+    ours, exact = (tiny_models.build(name, way, **options) for way in ("tokenyard", "eager"))
+    for model in (ours, exact) if name == "gpt_oss" else ():
+        for module in tiny_models.experts_modules(model):
+            module.limit = 1000.0
+    for a, b in zip(results(ours.to(where, torch.bfloat16)), results(exact.to(where)), strict=True):
+        assert (a.float() - b).norm() <= 0.05 * b.norm()
