@@ -1,6 +1,6 @@
 """The arguments of the expert layer's operators, as records. C++ checks their tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -10,7 +10,7 @@ from tokenyard._experts.activation import SWIGLU, Activation, AnyActivation, che
 from tokenyard._ops.plan import Plan, check_plan
 from tokenyard._runtime import checks
 from tokenyard._runtime.library import ERRORS, translated
-from tokenyard._runtime.operator import PLAIN, bare_operator, constant_when_compiled
+from tokenyard._runtime.operator import PLAIN, Gradients, bare_operator, constant_when_compiled
 
 FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 
@@ -62,7 +62,7 @@ def allows_tf32(x: Tensor) -> bool:
     return x.dtype == torch.float32 and x.is_cuda and _torch_allows_tf32()
 
 
-def _check_types(op: str, required: dict[str, object], optional: dict[str, object]) -> None:
+def _check_types(op: str, required: Mapping[str, object], optional: Mapping[str, object]) -> None:
     for name, value in required.items():
         checks.tensor(op, name, value)
     for name, value in optional.items():
@@ -72,7 +72,7 @@ def _check_types(op: str, required: dict[str, object], optional: dict[str, objec
 def _arrays(op: str, plan: Plan) -> tuple[Tensor, Tensor, Tensor]:
     check_plan(op, plan)
     arrays = {"plan.rows": plan.rows, "plan.sources": plan.sources, "plan.offsets": plan.offsets}
-    _check_types(op, dict(arrays), {})
+    _check_types(op, arrays, {})
     return plan.rows, plan.sources, plan.offsets
 
 
@@ -90,7 +90,7 @@ def layer_arguments(
     """Checks Python's types. With a function for an activation, the record's own is not used."""
     op = "expert_mlp"
     required = dict(x=x, weights=weights, w_up=w_up, w_down=w_down)
-    _check_types(op, dict(required), dict(b_up=b_up, b_down=b_down, add=add))
+    _check_types(op, required, dict(b_up=b_up, b_down=b_down, add=add))
     check_activation(op, activation)
     if not isinstance(routing, (Tensor, Plan)):
         raise checks.wrong_type(op, "routing", routing, "expert ids or a Plan")
@@ -153,6 +153,12 @@ def check_ahead(given: LayerArguments | LinearArguments, is_fused: bool = True) 
 
 def wanted_bits(wanted: Sequence[bool]) -> int:
     return sum(1 << place for place, wants in enumerate(wanted) if wants)
+
+
+def in_their_places(grads: Iterable[Tensor], wanted: Sequence[bool]) -> Gradients:
+    """A backward operator returns only the wanted gradients, and autograd needs None for others."""
+    remaining = iter(grads)
+    return tuple(next(remaining) if wants else None for wants in wanted)
 
 
 def fake_gradients(inputs: Sequence[Any], wanted: int, stacks: Sequence[Tensor]) -> list[Tensor]:

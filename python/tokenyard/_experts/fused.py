@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from tokenyard._experts.arguments import LayerArguments, fake_gradients, wanted_bits
+from tokenyard._experts.arguments import (
+    LayerArguments,
+    fake_gradients,
+    in_their_places,
+    wanted_bits,
+)
 from tokenyard._runtime.operator import Gradients, bind, bind_final
 
 _COUNT = len(LayerArguments._fields)
@@ -46,11 +51,11 @@ def _backward(ctx: Any, grad: Tensor | None, *of_saved: None) -> Gradients:
         return (None,) * _COUNT
     pre, *tensors = ctx.saved_tensors
     wanted = ctx.needs_input_grad[:_ADD]
-    grads = iter(
+    grads = (
         _gradients(*tensors, *ctx.options, grad, pre, wanted_bits(wanted)) if any(wanted) else ()
     )
     return (
-        *(next(grads) if wants else None for wants in wanted),
+        *in_their_places(grads, wanted),
         grad.to(ctx.add_dtype) if ctx.needs_input_grad[_ADD] else None,
         *[None] * (_COUNT - _ADD - 1),
     )

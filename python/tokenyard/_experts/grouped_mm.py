@@ -11,7 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenyard._experts.activation import LAYOUTS
-from tokenyard._experts.arguments import LayerArguments, fake_gradients, is_transposed, wanted_bits
+from tokenyard._experts.arguments import (
+    LayerArguments,
+    fake_gradients,
+    in_their_places,
+    is_transposed,
+    wanted_bits,
+)
 from tokenyard._experts.path import is_foreign
 from tokenyard._ops.movement import combine_op, dispatch_op, dispatch_slots
 from tokenyard._ops.plan import Plan
@@ -75,8 +81,8 @@ def _gradients(
 
 def _backward(ctx: Any, grad: Tensor) -> Gradients:
     wanted = ctx.needs_input_grad[:2]
-    grads = iter(_multiply_backward(*ctx.saved_tensors, grad, wanted_bits(wanted)))
-    return *(next(grads) if wants else None for wants in wanted), None, None, None
+    grads = _multiply_backward(*ctx.saved_tensors, grad, wanted_bits(wanted))
+    return *in_their_places(grads, wanted), None, None, None
 
 
 _SCHEMA = "Tensor source, Tensor weight, Tensor? plan_rows, Tensor sources, Tensor offsets"

@@ -13,6 +13,7 @@ from tokenyard._experts.arguments import (
     check_ahead,
     converted,
     fake_gradients,
+    in_their_places,
     linear_arguments,
     wanted_bits,
 )
@@ -28,8 +29,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> Gradients:
     wanted = ctx.needs_input_grad
-    grads = iter(_linear_backward(*ctx.saved_tensors, ctx.allow_tf32, grad, wanted_bits(wanted)))
-    return tuple(next(grads) if wants else None for wants in wanted)
+    grads = _linear_backward(*ctx.saved_tensors, ctx.allow_tf32, grad, wanted_bits(wanted))
+    return in_their_places(grads, wanted)
 
 
 def _fake_gradients(*arguments: Any) -> list[Tensor]:
