@@ -70,6 +70,51 @@ class SetWalker {
   int word_ = 0;
 };
 
+/// Finds an IndexSet's n-th index, for another n in each lane. A whole warp must use it together.
+class SetRanks {
+ public:
+  /// The set holds indices below `size`.
+  __device__ SetRanks(const IndexSet& set, int size) : set_(set) {
+    const int lane = static_cast<int>(threadIdx.x % kWarp);
+    int own = 0;
+    for (int word = lane * kShare; word < (lane + 1) * kShare && word * kWarp < size; ++word)
+      own += __popc(set.words[word]);
+    int running = own;
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      const int earlier = shuffle_up(running, distance);
+      running += lane >= distance ? earlier : 0;
+    }
+    before_ = running - own;
+    count_ = shuffle(running, kWarp - 1);
+  }
+
+  [[nodiscard]] __device__ int count() const { return count_; }
+
+  /// -1 past the end.
+  [[nodiscard]] __device__ int32_t at(int n) const {
+    int lane = 0;
+#pragma unroll
+    for (int step = kWarp / 2; step > 0; step /= 2)
+      lane += shuffle(before_, lane + step) <= n ? step : 0;
+    int left = n - shuffle(before_, lane);
+    if (n >= count_) return -1;
+    int word = lane * kShare;
+    for (; __popc(set_.words[word]) <= left; ++word) left -= __popc(set_.words[word]);
+    int bit = 0;
+#pragma unroll
+    for (int step = kWarp / 2; step > 0; step /= 2)
+      bit += __popc(set_.words[word] & ((1U << (bit + step)) - 1)) <= left ? step : 0;
+    return word * kWarp + bit;
+  }
+
+ private:
+  static constexpr int kShare = IndexSet::kWords / kWarp;  // words that each lane counts
+
+  const IndexSet& set_;
+  int before_;
+  int count_;
+};
+
 /// Whether most of a plan's slots have no row, as in one made from a mask. The row kernels then
 /// give a block to each token, and look at each slot only once.
 inline bool is_sparse(const Routes& routes) {

@@ -1,5 +1,6 @@
 // reduce over token ids: a token's rows are those that name it, in row order.
 #include "core/backend.h"
+#include "cuda/move/crowded_sums.cuh"
 #include "cuda/move/index_set.cuh"
 #include "cuda/move/long_sums.cuh"
 #include "cuda/move/reduce.cuh"
@@ -106,54 +107,6 @@ struct ScanGrid {
   int run;          // rows per token to try first, or 0
 };
 
-/// A warp sums 32 columns of a token with many rows. With one column for each lane, it has the
-/// registers to load 32 rows at a time.
-template <class T>
-__device__ void sum_many_rows(const ReduceJob& job, const IndexSet& set, int32_t token,
-                              int64_t first_col) {
-  const int lane = static_cast<int>(threadIdx.x % kWarp);
-  const int64_t col = lesser(first_col + lane, job.out.cols - 1);
-  Sum<T> sum = 0;
-  for (SetWalker walker(set); !walker.done();) {
-    int32_t own = -1;
-#pragma unroll 1
-    for (int i = 0; i < kWarp; ++i) {
-      const int32_t row = walker.next();
-      own = i == lane ? row : own;
-    }
-    constexpr int kBatch = sizeof(T) <= 4 ? kWarp : kWarp / 2;
-    const bool is_weighted = own >= 0 && job.weights.data != nullptr;
-    const auto weight = static_cast<Sum<T>>(is_weighted ? float_at(job.weights, own, 0) : 1);
-#pragma unroll 1
-    for (int first = 0; first < kWarp; first += kBatch) {
-      T values[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int32_t row = shuffle(own, first + i);
-        values[i] = row >= 0 ? row_of<T>(job.rows, row)[col] : T{};
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        sum = add_product(sum, shuffle(weight, first + i), widen(values[i]));
-    }
-  }
-  if (first_col + lane < job.out.cols) row_of<T>(job.out, token)[col] = narrow<T>(sum);
-}
-
-/// All warps of the blocks that share these tokens' columns share out those of the `crowded` ones.
-template <class T>
-__device__ void sum_crowded(const ReduceJob& job, const IndexSet* sets, uint32_t crowded,
-                            uint32_t chunks) {
-  const int64_t slices = ceil_div(job.out.cols, kWarp);
-  int64_t slice = threadIdx.x / kWarp * chunks + blockIdx.x % chunks;
-  for (; crowded != 0; crowded &= crowded - 1, slice -= slices) {
-    const int local = __ffs(static_cast<int>(crowded)) - 1;
-    const auto token = static_cast<int32_t>(blockIdx.x / chunks * kScanTokens + local);
-    for (; slice < slices; slice += int64_t{kScanTokens} * chunks)
-      sum_many_rows<T>(job, sets[local], token, slice * kWarp);
-  }
-}
-
 /// A small scatter_combine in one launch. A block takes kScanTokens tokens, reads all ids and marks
 /// its tokens' rows in sets. Then a warp sums each token.
 ///
@@ -209,17 +162,29 @@ __global__ void __launch_bounds__(kScanThreads, 2)
       sum_rows<ScanShape>(job, columns, static_cast<int32_t>(token), terms);
     }
   }
-  if (crowded != 0) sum_crowded<T>(job, sets, crowded, grid.chunks);
+  if (crowded != 0) sum_crowded<T, kAligned>(job, sets, crowded, grid.chunks);
 }
 
 bool fits_one_launch(int64_t num_rows, int64_t num_tokens) {
   return num_rows <= kSetSize && num_rows * ceil_div(num_tokens, kScanTokens) <= kScanMaxReads;
 }
 
+/// The blocks that share a token's columns.
+int64_t chunks_of(const Matrix& out) {
+  return lesser(ceil_div(vectors_to_write(out), kWarp),
+                ceil_div(device_info().blocks_to_fill(), ceil_div(out.rows, kScanTokens)));
+}
+
+/// All rows may name the tokens of one group, whose few blocks then have to read them all.
+bool is_safe_from_crowds(const ReduceJob& job) {
+  const int64_t bytes = job.rows.rows * job.rows.cols * size_of(job.rows.dtype);
+  return job.rows.rows <= kScanAlwaysRows || bytes <= kScanMaxBlockBytes * chunks_of(job.out);
+}
+
 void launch_scan(const Cuda& device, const ReduceJob& job, const ConstMatrix& ids) {
   const int64_t groups = ceil_div(job.out.rows, kScanTokens);
   const int64_t strips = ceil_div(vectors_to_write(job.out), kWarp);
-  const int64_t chunks = lesser(strips, ceil_div(device_info().blocks_to_fill(), groups));
+  const int64_t chunks = chunks_of(job.out);
   const int64_t share =
       lesser<int64_t>(ceil_div(ids.rows, groups), kScanTokens * kScanPrefetchRows);
   // A guess is worth making only if it takes one round of loads.
@@ -277,13 +242,13 @@ struct SortedLists {
 }  // namespace cuda
 
 size_t backend::scatter_bytes(const Cuda&, int32_t num_rows, int32_t num_tokens) {
-  if (cuda::fits_one_launch(num_rows, num_tokens)) return 0;
+  if (num_rows <= cuda::kScanAlwaysRows && cuda::fits_one_launch(num_rows, num_tokens)) return 0;
   return layout_bytes<cuda::RadixSort>(num_rows, num_tokens);
 }
 
 void backend::scatter(const Cuda& device, const ReduceJob& job, const IdSequence& tokens,
                       Arena arena) {
-  if (cuda::fits_one_launch(tokens.size(), tokens.limit)) {
+  if (cuda::fits_one_launch(tokens.size(), tokens.limit) && cuda::is_safe_from_crowds(job)) {
     return cuda::launch_scan(device, job, tokens.ids);
   }
   const cuda::Sorted sorted =

@@ -20,8 +20,8 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
   }
 
-  __device__ __forceinline__ void arrive() const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  __device__ __forceinline__ void arrive(int count = 1) const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(count) : "memory");
   }
 
   __device__ __forceinline__ void arrive_expecting(int bytes) const {
@@ -99,6 +99,16 @@ __device__ __forceinline__ bool elect() {
   asm volatile("{.reg .pred p;\n\telect.sync _|p, 0xffffffff;\n\tselp.u32 %0, 1, 0, p;}"
                : "=r"(is_elected));
   return is_elected != 0;
+}
+
+/// 0 if not `wanted`. A branch round the load would cost registers.
+__device__ __forceinline__ int32_t load_shared_if(bool wanted, SharedAddress address) {
+  int32_t value = 0;
+  asm volatile("{.reg .pred p;\n\tsetp.ne.b32 p, %2, 0;\n\t@p ld.shared.b32 %0, [%1];}"
+               : "+r"(value)
+               : "r"(address), "r"(int{wanted})
+               : "memory");
+  return value;
 }
 
 /// Orders ordinary accesses to shared memory before the copy engine's and the tensor cores'.

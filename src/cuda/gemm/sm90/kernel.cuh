@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (const Turn turn{threadIdx.x}; threadIdx.x < kStages) {
     turn.full().init(kEpilogue == Epilogue::kLinear ? kGroupThreads / kWarp : 1 + kGroupThreads);
     turn.empty().init(kMultiplyingWarps * kCluster);
-    turn.empty_here().init(kMultiplyingWarps);
+    turn.empty_here().init(kMultiplyingWarps * kWarp);
   }
   if (threadIdx.x < Claims::kSlots) {
     Claims::barrier(threadIdx.x).init(1);

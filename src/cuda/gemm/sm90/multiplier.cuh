@@ -22,13 +22,8 @@ class Multiplier {
   __device__ __forceinline__ void run() {
     for (;;) {
       turn_.await_full();
-      const Ticket ticket = shared().tickets[turn_.slot()];
-      const GemmTile tile{uniform(ticket.tile.expert), uniform(ticket.tile.begin),
-                          uniform(ticket.tile.end), uniform(ticket.tile.row),
-                          uniform(ticket.tile.col)};
+      const auto [tile, steps] = turn_.ticket();
       if (tile.expert < 0) break;
-      const int steps = uniform(ticket.steps);
-      __syncwarp();  // two lanes release the stage, and with it the ticket, for all
       const bool has_rows = kIsGradient ? tile.row + group_ * kPanel < job_.rows.cols
                                         : tile.begin + group_ * kPanel < tile.end;
       if (!has_rows) {
@@ -238,14 +233,14 @@ class Multiplier {
         commit_stores();
         await_store_reads<1>();
         __syncwarp();
-        if (first + p > 0) turn_.previous().release();
+        if (first + p > 0) turn_.previous().template release<true>();
       }
 #pragma unroll
       for (int i = 0; i < 2 * kPerPanel; ++i) sums[i] = sums[2 * kPerPanel + i];
     }
     await_store_reads<0>();
     __syncwarp();
-    turn_.previous().release();
+    turn_.previous().template release<true>();
   }
 
   template <class Kind>

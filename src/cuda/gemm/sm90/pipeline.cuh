@@ -107,9 +107,17 @@ struct Turn {
     empty().wait(parity() ^ 1);
   }
 
-  /// A warp is done with it.
+  /// The whole warp must call it. Only lane 0 reads, as that lane's release must follow the read.
+  [[nodiscard]] __device__ __forceinline__ Ticket ticket() const {
+    const SharedAddress at = base + offsetof(Shared, tickets) + slot() * sizeof(Ticket);
+    const auto word = [&](int i) { return uniform(load_shared_if(lane() == 0, at + 4 * i)); };
+    return {{word(0), word(1), word(2), word(3), word(4)}, word(5)};
+  }
+
+  /// A warp is done with it. If all its lanes have read the stage, each says so for itself.
+  template <bool kLanesRead = false>
   __device__ __forceinline__ void release() const {
-    if (lane() == 0) empty_here().arrive();
+    if (kLanesRead || lane() == 0) empty_here().arrive(kLanesRead ? 1 : kWarp);
     if (lane() < kCluster) empty().arrive_in(lane());
   }
 };
