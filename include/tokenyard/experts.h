@@ -11,8 +11,10 @@
 
 #include "tokenyard/activation.h"
 #include "tokenyard/device.h"
+#include "tokenyard/lora.h"
 #include "tokenyard/matrix.h"
 #include "tokenyard/plan.h"
+#include "tokenyard/quantized.h"
 
 namespace tokenyard {
 
@@ -27,6 +29,11 @@ struct ExpertLinear {
   std::optional<ConstMatrix> bias = std::nullopt;
   /// Lets a GPU round float32 factors to TF32, which has 10 bits of mantissa.
   bool allow_tf32 = false;
+  /// If present, this is the weight, and it is frozen. `weight` then has null data, and gives only
+  /// the shape [out, in] and the dtype, which is not float64.
+  std::optional<QuantizedWeight> packed = std::nullopt;
+  /// For `expert_mlp` and `decode`. `grouped_linear` refuses it.
+  std::optional<LoRA> lora = std::nullopt;
 };
 
 /// All weights and biases have the tokens' dtype.
@@ -64,6 +71,9 @@ struct LinearGradients {
   int64_t expert_stride = 0;
   /// [E, out]
   std::optional<Matrix> bias = std::nullopt;
+  /// Shaped like the factors, in any float dtype. No two elements may share memory.
+  std::optional<Factor> lora_a = std::nullopt;
+  std::optional<Factor> lora_b = std::nullopt;
 };
 
 struct ExpertGradients {

@@ -7,6 +7,8 @@ from tokenyard import compat, distributed, hf, nn, reference
 from tokenyard._experts.activation import Activation
 from tokenyard._experts.layer import expert_mlp
 from tokenyard._experts.linear import grouped_linear
+from tokenyard._experts.lora import LoRA
+from tokenyard._formats.weight import QuantizedWeight, quantize
 from tokenyard._ops.balance import balance_loss, update_bias_, z_loss
 from tokenyard._ops.fp8 import dispatch_fp8
 from tokenyard._ops.movement import combine, dispatch
@@ -21,7 +23,9 @@ __version__ = build_info()["version"]
 
 __all__ = [
     "Activation",
+    "LoRA",
     "Plan",
+    "QuantizedWeight",
     "balance_loss",
     "build_info",
     "combine",
@@ -35,6 +39,7 @@ __all__ = [
     "nn",
     "plan",
     "plan_from_mask",
+    "quantize",
     "reference",
     "route",
     "scatter_combine",

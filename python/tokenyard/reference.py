@@ -4,27 +4,34 @@ They take the same arguments and are differentiable, but check nothing, are slow
 """
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tokenyard._experts.activation import SWIGLU, Activation, AnyActivation
+from tokenyard._experts.lora import LoRA
+from tokenyard._formats.formats import FORMATS, Block, FormatName
+from tokenyard._formats.weight import QuantizedWeight
 from tokenyard._ops.plan import Plan, Priority, count_rows
 from tokenyard._ops.route import Score
 
 __all__ = [
     "activate",
     "combine",
+    "dequantize",
     "dispatch",
     "dispatch_fp8",
     "expert_mlp",
     "grouped_linear",
     "plan",
     "plan_from_mask",
+    "quantize",
     "route",
     "scatter_combine",
 ]
+_E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 
 
 def _widen(tensor: Tensor) -> Tensor:
@@ -213,14 +220,79 @@ def activate(pre: Tensor, activation: Activation) -> Tensor:
     return functions[activation.kind](gate) * (up + activation.up_offset)
 
 
+def _per_value(per_block: Tensor, block: Block, shape: torch.Size) -> Tensor:
+    down, across = (torch.arange(n, device=per_block.device) for n in shape[1:])
+    return per_block[:, down // block[0]][:, :, across // block[1]]
+
+
+def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    """See `tokenyard.QuantizedWeight.dequantize`."""
+    if weight._is_transposed:
+        return dequantize(cast(QuantizedWeight, weight.mT), dtype).mT
+    codes, scales = weight.codes, weight.scales
+    if weight.format != "fp8":
+        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+    values = codes.float()
+    if weight.format == "mxfp4":
+        values = values.new_tensor(_E2M1 + [-size for size in _E2M1])[codes.long()]
+    if weight.format == "int4":
+        values -= 8 if weight.zeros is None else _per_value(weight.zeros, weight.block, codes.shape)
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    return (values * _per_value(scales.float(), weight.block, codes.shape)).to(dtype)
+
+
+def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) -> QuantizedWeight:
+    """See `tokenyard.quantize`."""
+    block, values = block or FORMATS[format].block, weight.detach().float()
+    window = min(block[0], values.shape[1]), min(block[1], values.shape[2])
+    low, high = (
+        functional.max_pool2d(side, window, ceil_mode=True).clamp(min=0).abs()
+        for side in (-values, values)
+    )
+    size, tiny, zeros = low.maximum(high), torch.finfo(torch.float32).tiny, None
+
+    def over(tensor: Tensor, number: float) -> Tensor:  # a GPU would multiply by the reciprocal
+        return tensor / torch.full_like(tensor, number)
+
+    if format == "fp8":
+        scales = over(size, 448).clamp(min=tiny)
+        scaled = values / _per_value(scales, block, values.shape)
+        codes = scaled.clamp(-448, 448).to(torch.float8_e4m3fn)
+        return QuantizedWeight(format, codes, scales, block=block)
+    if format == "mxfp4":
+        scales = ((size.double() / 7).log2().ceil().clamp(-126, 125) + 127).to(torch.uint8)
+        scaled = values / _per_value(scales.view(torch.float8_e8m0fnu).float(), block, values.shape)
+        even_first = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7], device=values.device)
+        distances = (scaled.abs()[..., None] - values.new_tensor(_E2M1)[even_first]).abs()
+        nibbles = (even_first[distances.argmin(-1)] + 8 * scaled.signbit()).to(torch.uint8)
+    else:
+        scales = (over(high, 15) + over(low, 15)).clamp(min=tiny).bfloat16()
+        zeros = (low / scales).round().clamp(0, 15).to(torch.uint8)
+        scaled = (values / _per_value(scales, block, values.shape)).round()
+        nibbles = (scaled + _per_value(zeros, block, values.shape)).clamp(0, 15).to(torch.uint8)
+    codes = nibbles[..., ::2] | nibbles[..., 1::2] << 4
+    return QuantizedWeight(format, codes, scales, zeros, block=block)
+
+
 def grouped_linear(rows: Tensor, weight: Tensor, plan: Plan, bias: Tensor | None = None) -> Tensor:
     """See `tokenyard.grouped_linear`."""
+    if isinstance(weight, QuantizedWeight):
+        weight = dequantize(weight, rows.dtype)
     *segments, rest = rows.tensor_split(plan.offsets[1:].tolist())
     biases = [None] * len(weight) if bias is None else bias.unbind()
     out = torch.cat(
         [functional.linear(*expert) for expert in zip(segments, weight, biases, strict=True)]
     )
     return functional.pad(out, (0, 0, 0, len(rest))).where(plan.sources[:, None] >= 0, 0)
+
+
+def _adapted(weight: Tensor, lora: LoRA | None, dtype: torch.dtype) -> Tensor:
+    if lora is None:
+        return weight
+    base = dequantize(weight, dtype) if isinstance(weight, QuantizedWeight) else weight
+    wide = _widen(base)
+    return (wide + lora.scale * lora.b.to(wide.dtype) @ lora.a.to(wide.dtype)).to(base.dtype)
 
 
 def expert_mlp(
@@ -234,8 +306,11 @@ def expert_mlp(
     b_up: Tensor | None = None,
     b_down: Tensor | None = None,
     add: Tensor | None = None,
+    lora_up: LoRA | None = None,
+    lora_down: LoRA | None = None,
 ) -> Tensor:
     """See `tokenyard.expert_mlp`."""
+    w_up, w_down = _adapted(w_up, lora_up, x.dtype), _adapted(w_down, lora_down, x.dtype)
     planned = routing if isinstance(routing, Plan) else plan(routing, len(w_up))
     pre = grouped_linear(dispatch(x, planned), w_up, planned, b_up)
     rows = activate(pre, activation) if isinstance(activation, Activation) else activation(pre)

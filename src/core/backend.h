@@ -8,6 +8,8 @@
 #include "core/arena.h"
 #include "core/compat/jobs.h"
 #include "core/experts/activate_job.h"
+#include "core/experts/lora_jobs.h"
+#include "core/formats/packed.h"
 #include "core/gemm/job.h"
 #include "core/gemm/stream_job.h"
 #include "core/move/fp8_job.h"
@@ -67,11 +69,18 @@ void segment_sums(const Cpu&, const SegmentSumsJob& job);
 void segment_sums(const Cuda&, const SegmentSumsJob& job);
 void routing_gradient(const Cpu&, const RoutingGradientJob& job);
 void routing_gradient(const Cuda&, const RoutingGradientJob& job);
+void copy_factor(const Cpu&, const CopyFactorJob& job);
+void copy_factor(const Cuda&, const CopyFactorJob& job);
 void zero_padding(const Cpu&, const Routes& routes, const Matrix& rows);
 void zero_padding(const Cuda&, const Routes& routes, const Matrix& rows);
 
 void stream(const Cpu&, const StreamJob& job);
 void stream(const Cuda&, const StreamJob& job);
+
+void quantize(const Cpu&, const QuantizeJob& job);
+void quantize(const Cuda&, const QuantizeJob& job);
+void dequantize(const Cpu&, const Packed& packed, const Matrix& out);
+void dequantize(const Cuda&, const Packed& packed, const Matrix& out);
 
 size_t cumsum_bytes(const Cpu&, int64_t rows, int64_t cols);
 size_t cumsum_bytes(const Cuda&, int64_t rows, int64_t cols);

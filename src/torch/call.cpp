@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "tokenyard/detail/cuda_status.h"
+#include "tokenyard/detail/formats.h"
 
 namespace tokenyard::binding {
 namespace {
@@ -132,6 +133,14 @@ int32_t wide_dtype(DType dtype) {
   return dtype == DType::kFloat64 ? aoti_torch_dtype_float64() : aoti_torch_dtype_float32();
 }
 
+std::vector<int64_t> WeightTensors::shape() const {
+  const Shape stored = shape_of(data);
+  std::vector<int64_t> sizes(stored.begin(), stored.end());
+  if (is_packed() && !sizes.empty() && !packing.empty())
+    sizes.back() *= detail::codes_per_byte(static_cast<WeightFormat>(packing[0]));
+  return sizes;
+}
+
 Call::Call(Name op, Name first_name, const Tensor& first) : op_(op), first_name_(first_name) {
   if (!first.defined()) fail(first_name, " is None, but must be a tensor");
   std::tie(device_type_, device_index_) = device_of(first);
@@ -227,6 +236,36 @@ ExpertLinear Call::stacked(Name name, const Tensor& tensor) {
   torch::stable::copy_(dense.tensor, tensor);
   temporaries_.push_back(dense.tensor);
   return {{dense.matrix.data, type, sizes[1], sizes[2]}, sizes[1] * sizes[2]};
+}
+
+ConstFactor Call::factor(Name name, const Tensor& tensor) const {
+  expect_kind(name, tensor, true);
+  expect_dimensions(name, tensor, 3);
+  check_tensor(name, tensor);
+  const auto strides = tensor.strides();
+  return {tensor.const_data_ptr(), library_dtype(dtype_of(tensor)), tensor.size(1), tensor.size(2),
+          strides[0], strides[1], strides[2]};
+}
+
+QuantizedWeight Call::packed(Name name, const WeightTensors& weight) {
+  const Tensor& codes = weight.data;
+  expect_dimensions(name, codes, 3);
+  check_tensor(name, codes);
+  if (!weight.scales || weight.packing.size() != 3) fail(name, " lacks its scales or its format");
+  for (const Tensor* part : {&codes, &*weight.scales}) {
+    const bool is_byte = aoti_torch_dtype_element_size(dtype_of(*part)) == 1;
+    if (!is_byte && (part == &codes || !has_floats(*part)))
+      fail(name, " has a part of dtype ", torch::headeronly::toString(part->scalar_type()));
+  }
+  const Shape sizes = shape_of(codes);
+  const auto strides = codes.strides();
+  if (sizes[2] > 1 && strides[2] != 1) fail(name, "'s rows of codes must be dense");
+  return {.format = static_cast<WeightFormat>(weight.packing[0]),
+          .codes = {codes.const_data_ptr(), DType::kByte, sizes[1], sizes[2], strides[1]},
+          .expert_stride = strides[0],
+          .scales = matrix("the scales", *weight.scales),
+          .zeros = weight.zeros ? std::optional(matrix("the zeros", *weight.zeros)) : std::nullopt,
+          .block = {weight.packing[1], weight.packing[2]}};
 }
 
 std::span<int32_t> Call::array(Name name, const Tensor& tensor) {

@@ -44,6 +44,19 @@ bool have_same_tokens(const Tensor& a, const Tensor& b);
 /// torch's code for the dtype in which values of `dtype` are summed.
 int32_t wide_dtype(DType dtype);
 
+/// `[E, out, in]` floats, or the parts of a QuantizedWeight, whose codes `data` then is.
+struct WeightTensors {
+  Tensor data;
+  OptionalTensor scales;
+  OptionalTensor zeros;
+  /// The format, and the block's outputs and inputs.
+  std::vector<int64_t> packing;
+
+  [[nodiscard]] bool is_packed() const { return scales.has_value(); }
+  /// That of its values.
+  [[nodiscard]] std::vector<int64_t> shape() const;
+};
+
 /// A new tensor, and the matrix of its last dimension by all the others.
 struct Output {
   Tensor tensor;
@@ -76,6 +89,9 @@ class Call {
   ConstMatrix integer_column(Name name, const Tensor& tensor);
   /// `[E, out, in]` floats. It copies only if neither of the last two dimensions is dense.
   ExpertLinear stacked(Name name, const Tensor& tensor);
+  /// Three dimensions of floats, where they lie.
+  [[nodiscard]] ConstFactor factor(Name name, const Tensor& tensor) const;
+  QuantizedWeight packed(Name name, const WeightTensors& weight);
   /// A dense int32 tensor. The library does not write to the arrays of a plan that it is given.
   std::span<int32_t> array(Name name, const Tensor& tensor);
 

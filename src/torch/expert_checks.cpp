@@ -10,6 +10,15 @@ namespace {
 struct Named {
   Name name;
   const Tensor& tensor;
+  /// That of a packed weight's values.
+  std::optional<std::vector<int64_t>> packed_shape;
+
+  Named(Name called, const Tensor& value) : name(called), tensor(value) {}
+  Named(Name called, const WeightTensors& weight) : name(called), tensor(weight.data) {
+    if (weight.is_packed()) packed_shape = weight.shape();
+  }
+
+  [[nodiscard]] Shape shape() const { return packed_shape ? Shape(*packed_shape) : shape_of(tensor); }
 };
 
 std::string dtype_name(const Tensor& tensor) {
@@ -22,9 +31,9 @@ std::string dtype_name(const Tensor& tensor) {
 class Checker {
  public:
   Checker(Name op, Named lead, bool may_mix_dtypes)
-      : op_(op), lead_(lead), may_mix_dtypes_(may_mix_dtypes) {
-    if (!has_floats(lead.tensor)) {
-      fail(lead.name, " has dtype ", dtype_name(lead.tensor),
+      : op_(op), lead_(std::move(lead)), may_mix_dtypes_(may_mix_dtypes) {
+    if (!has_floats(lead_.tensor)) {
+      fail(lead_.name, " has dtype ", dtype_name(lead_.tensor),
            ", but must be a float of 16 to 64 bits");
     }
   }
@@ -34,15 +43,16 @@ class Checker {
     throw std::invalid_argument(detail::message(op_, parts...));
   }
 
-  void beside(Named value) const {
+  void beside(const Named& value) const {
     if (device_of(value.tensor) == device_of(lead_.tensor)) return;
     fail(value.name, " is on ", device_name(device_of(value.tensor)), ", but ", lead_.name,
          " is on ", device_name(device_of(lead_.tensor)));
   }
 
   /// For a tensor that meets the first in a GEMM.
-  void operand(Named value) const {
+  void operand(const Named& value) const {
     beside(value);
+    if (value.packed_shape) return;
     if (may_mix_dtypes_ ? has_floats(value.tensor)
                         : dtype_of(value.tensor) == dtype_of(lead_.tensor))
       return;
@@ -51,36 +61,51 @@ class Checker {
   }
 
   /// Returns its shape, whose three sizes `sizes` names.
-  [[nodiscard]] Shape stack(Named value, Name sizes) const {
-    const Shape shape = shape_of(value.tensor);
+  [[nodiscard]] Shape stack(const Named& value, Name sizes) const {
+    const Shape shape = value.shape();
     if (shape.size() != 3) fail(value.name, " has shape ", shape, ", but must be ", sizes);
     operand(value);
     return shape;
   }
 
-  void like(Named value, Shape expected, Named other) const {
-    if (!std::ranges::equal(shape_of(value.tensor), expected)) {
-      fail(value.name, " has shape ", shape_of(value.tensor), ", but must be ", expected,
-           " to match ", other.name, " ", shape_of(other.tensor));
+  void like(const Named& value, Shape expected, const Named& other) const {
+    if (!std::ranges::equal(value.shape(), expected)) {
+      fail(value.name, " has shape ", value.shape(), ", but must be ", expected,
+           " to match ", other.name, " ", other.shape());
     }
     beside(value);
   }
 
-  void bias(Name name, const OptionalTensor& value, Named weight) const {
+  void bias(Name name, const OptionalTensor& value, const Named& weight) const {
     if (!value) return;
     operand({name, *value});
-    like({name, *value}, shape_of(weight.tensor).first(2), weight);
+    like({name, *value}, weight.shape().first(2), weight);
   }
 
-  void floats_like(Named value, Named other) const {
-    like(value, shape_of(other.tensor), other);
+  /// The factors have any float dtype, and `a` gives the rank.
+  void lora(Name a_name, Name b_name, const LoraTensors& given, const Named& weight) const {
+    if (!given.a && !given.b) return;
+    if (!given.a || !given.b) fail(given.a ? b_name : a_name, " is None, but must be a tensor");
+    const Named a{a_name, *given.a};
+    const Named b{b_name, *given.b};
+    if (a.shape().size() != 3) fail(a_name, " has shape ", a.shape(), ", but must be [E, r, in]");
+    const Shape shape = weight.shape();
+    like(a, std::array{shape[0], a.shape()[1], shape[2]}, weight);
+    const bool has_other_rank = b.shape().size() == 3 && b.shape()[1] == shape[1];
+    like(b, std::array{shape[0], shape[1], a.shape()[1]}, has_other_rank ? a : weight);
+    floats_like(a, a);
+    floats_like(b, b);
+  }
+
+  void floats_like(const Named& value, const Named& other) const {
+    like(value, other.shape(), other);
     if (!has_floats(value.tensor))
       fail(value.name, " has dtype ", dtype_name(value.tensor), ", but must be a float");
   }
 
-  void plan(const Routing& routing, Named weight) const {
+  void plan(const Routing& routing, const Named& weight) const {
     if (!routing.sources || !routing.offsets) fail("the plan lacks its sources or its offsets");
-    like({"plan.offsets", *routing.offsets}, std::array{shape_of(weight.tensor)[0] + 1}, weight);
+    like({"plan.offsets", *routing.offsets}, std::array{weight.shape()[0] + 1}, weight);
     if (routing.sources->dim() != 1)
       fail("plan.sources has shape ", shape_of(*routing.sources), ", but must have 1 dimension");
     for (const Named& array :
@@ -121,6 +146,8 @@ void check_experts(const Checker& check, const LayerTensors& given,
     check.like({"x", given.x}, x.empty() ? std::vector{up[2]} : with_last(x, up[2]), w_up);
   check.bias("b_up", given.b_up, w_up);
   check.bias("b_down", given.b_down, w_down);
+  check.lora("lora_up.a", "lora_up.b", given.lora_up, w_up);
+  check.lora("lora_down.a", "lora_down.b", given.lora_down, w_down);
 }
 
 }  // namespace

@@ -16,20 +16,28 @@ struct Routing {
   OptionalTensor offsets;
 };
 
+struct LoraTensors {
+  OptionalTensor a;
+  OptionalTensor b;
+  double scale;
+};
+
 struct LayerTensors {
   Tensor x;
   Tensor weights;
-  Tensor w_up;
-  Tensor w_down;
+  WeightTensors w_up;
+  WeightTensors w_down;
   OptionalTensor b_up;
   OptionalTensor b_down;
+  LoraTensors lora_up;
+  LoraTensors lora_down;
   OptionalTensor add;
   Routing routing;
 };
 
 struct LinearTensors {
   Tensor rows;
-  Tensor weight;
+  WeightTensors weight;
   OptionalTensor bias;
   Routing plan;
 };

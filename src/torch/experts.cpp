@@ -16,12 +16,24 @@ namespace {
 
 using torch::headeronly::ScalarType;
 
-ExpertLinear linear_of(Call& call, Name name, const Tensor& weight, const OptionalTensor& bias,
-                       bool allow_tf32) {
-  ExpertLinear linear = call.stacked(name, weight);
+/// `dtype` is that of the rows, which a packed weight's values take.
+ExpertLinear linear_of(Call& call, Name name, const WeightTensors& weight,
+                       const OptionalTensor& bias, DType dtype, bool allow_tf32) {
+  ExpertLinear linear;
+  if (weight.is_packed()) {
+    linear.packed = call.packed(name, weight);
+    linear.weight = {nullptr, dtype, weight.data.size(1), weight.shape()[2]};
+  } else {
+    linear = call.stacked(name, weight.data);
+  }
   if (bias) linear.bias = call.floats("the bias", *bias);
   linear.allow_tf32 = allow_tf32;
   return linear;
+}
+
+std::optional<LoRA> lora_of(const Call& call, const LoraTensors& given) {
+  if (!given.a || !given.b) return std::nullopt;
+  return LoRA{call.factor("a", *given.a), call.factor("b", *given.b), static_cast<float>(given.scale)};
 }
 
 Plan plan_of(Call& call, const Routing& routing) {
@@ -43,13 +55,22 @@ class Gradients {
   }
 
   /// A transposed weight's gradient is transposed too.
-  LinearGradients like(const Tensor& weight, const ExpertLinear& linear) {
+  LinearGradients like(const WeightTensors& given, const ExpertLinear& linear) {
     if (!takes_next()) return {};
+    if (given.is_packed()) call_.fail("a packed weight is frozen, and has no gradient");
+    const Tensor& weight = given.data;
     const ConstMatrix& one = linear.weight;
     const Output out =
         call_.empty(std::array{weight.size(0), one.rows, one.cols}, dtype_of(weight));
     tensors.push_back(linear.transposed ? torch::stable::transpose(out.tensor, 1, 2) : out.tensor);
     return {Matrix(out.matrix.data, one.dtype, one.rows, one.cols), one.rows * one.cols};
+  }
+
+  std::optional<Factor> like_factor(const OptionalTensor& tensor) {
+    const std::optional<Matrix> out = like(tensor);
+    if (!out || !tensor) return std::nullopt;
+    const int64_t rows = tensor->size(1);
+    return Factor{out->data, out->dtype, rows, out->cols, rows * out->cols, out->cols};
   }
 
   std::vector<Tensor> tensors;
@@ -70,8 +91,11 @@ class Layer {
         x_(call_.floats("x", given.x)),
         weights_(call_.floats("weights", given.weights)),
         add_(given.add ? std::optional(call_.floats("add", *given.add)) : std::nullopt),
-        experts_{given.w_up.size(0), linear_of(call_, "w_up", given.w_up, given.b_up, allow_tf32),
-                 linear_of(call_, "w_down", given.w_down, given.b_down, allow_tf32), activation} {}
+        experts_{given.w_up.data.size(0), linear_of(call_, "w_up", given.w_up, given.b_up, x_.dtype, allow_tf32),
+                 linear_of(call_, "w_down", given.w_down, given.b_down, x_.dtype, allow_tf32), activation} {
+ experts_.up.lora = lora_of(call_, given.lora_up);
+ experts_.down.lora = lora_of(call_, given.lora_down);
+}
 
   Tensor infer() {
     const Device& device = call_.device();
@@ -92,7 +116,7 @@ class Layer {
     const Routing routing = is_given ? given_.routing : make_plan();
     const Plan plan = plan_of(call_, routing);
     const Output saved =
-        call_.empty(std::array{std::ssize(plan.sources), given_.w_up.size(1)}, dtype_of(given_.x));
+        call_.empty(std::array{std::ssize(plan.sources), static_cast<int64_t>(expert_mlp_saved_bytes(1, experts_) / aoti_torch_dtype_element_size(dtype_of(given_.x)))}, dtype_of(given_.x));
     const auto made = [&](const OptionalTensor& array) {
       return array && !is_given
                  ? *array
@@ -112,6 +136,10 @@ class Layer {
                         made.like(given_.w_down, experts_.down)};
     out.up.bias = made.like(given_.b_up);
     out.down.bias = made.like(given_.b_down);
+    out.up.lora_a = made.like_factor(given_.lora_up.a);
+    out.up.lora_b = made.like_factor(given_.lora_up.b);
+    out.down.lora_a = made.like_factor(given_.lora_down.a);
+    out.down.lora_b = made.like_factor(given_.lora_down.b);
     const Scratch scratch = call_.scratch(
         expert_mlp_backward_scratch_bytes(call_.device(), std::ssize(plan.sources), experts_));
     expert_mlp_backward(call_.device(), call_.floats("grad", grad), x_, plan, weights_, experts_,
@@ -153,16 +181,18 @@ class Layer {
 /// they are, since converting them all would take far longer than reading the few that it needs.
 void apply_autocast(LayerTensors& given, ScalarType dtype) {
   const Call call("expert_mlp", "x", given.x);
-  const Shape down = shape_of(given.w_down);
-  if (!given.routing.sources && given.w_up.scalar_type() == ScalarType::Float &&
-      given.w_down.scalar_type() == ScalarType::Float &&
+  const std::vector<int64_t> down = given.w_down.shape();
+  if (!given.routing.sources && given.w_up.data.scalar_type() == ScalarType::Float &&
+      given.w_down.data.scalar_type() == ScalarType::Float &&
       given.weights.numel() <=
           detail::layer_path(call.device(), {DType::kFloat32, down[0], down[1], down[2]})
               .most_streamed_slots) {
     dtype = ScalarType::Float;
   }
-  for (Tensor* tensor : {&given.x, &given.w_up, &given.w_down})
-    *tensor = call.converted(*tensor, dtype);
+  given.x = call.converted(given.x, dtype);
+  for (WeightTensors* weight : {&given.w_up, &given.w_down}) {
+    if (!weight->is_packed()) weight->data = call.converted(weight->data, dtype);
+  }
   for (OptionalTensor* bias : {&given.b_up, &given.b_down}) {
     if (*bias) *bias = call.converted(**bias, dtype);
   }
@@ -171,19 +201,30 @@ void apply_autocast(LayerTensors& given, ScalarType dtype) {
 // These spell out python/tokenyard/_experts/arguments.py's LayerArguments.
 #define TOKENYARD_LAYER_SCHEMA                                                                   \
   "Tensor x, Tensor weights, Tensor w_up, Tensor w_down, Tensor? b_up, Tensor? b_down, Tensor? " \
-  "add, Tensor routing, Tensor? sources, Tensor? offsets, " TOKENYARD_ACTIVATION                 \
+  "up_a, Tensor? up_b, Tensor? down_a, Tensor? down_b, Tensor? add, Tensor routing, Tensor? sources, Tensor? offsets, Tensor? up_scales, Tensor? up_zeros, " \
+  "Tensor? down_scales, Tensor? down_zeros, int[] up_packing, int[] down_packing, float up_scale, float down_scale, " TOKENYARD_ACTIVATION \
   ", bool allow_tf32"
 
 /// Makes `Run(tensors, activation, allow_tf32, extra...)` an operator with that schema.
 template <auto Run, class... Extra>
 auto layer_op(Tensor x, Tensor weights, Tensor w_up, Tensor w_down, OptionalTensor b_up,
-              OptionalTensor b_down, OptionalTensor add, Tensor routing, OptionalTensor sources,
-              OptionalTensor offsets, int64_t kind, int64_t layout, double alpha, double limit,
-              double up_offset, bool allow_tf32, const Extra&... extra) {
-  LayerTensors given{std::move(x),    std::move(weights),
-                     std::move(w_up), std::move(w_down),
-                     std::move(b_up), std::move(b_down),
-                     std::move(add),  {std::move(routing), std::move(sources), std::move(offsets)}};
+              OptionalTensor b_down, OptionalTensor up_a, OptionalTensor up_b, OptionalTensor down_a, OptionalTensor down_b, OptionalTensor add, Tensor routing, OptionalTensor sources,
+              OptionalTensor offsets, OptionalTensor up_scales, OptionalTensor up_zeros,
+              OptionalTensor down_scales, OptionalTensor down_zeros,
+              std::vector<int64_t> up_packing, std::vector<int64_t> down_packing, double up_scale, double down_scale, int64_t kind,
+              int64_t layout, double alpha, double limit, double up_offset, bool allow_tf32,
+              const Extra&... extra) {
+  LayerTensors given{
+      std::move(x),
+      std::move(weights),
+      {std::move(w_up), std::move(up_scales), std::move(up_zeros), std::move(up_packing)},
+      {std::move(w_down), std::move(down_scales), std::move(down_zeros), std::move(down_packing)},
+      std::move(b_up),
+      std::move(b_down),
+      {std::move(up_a), std::move(up_b), up_scale},
+      {std::move(down_a), std::move(down_b), down_scale},
+      std::move(add),
+      {std::move(routing), std::move(sources), std::move(offsets)}};
   return Run(given, activation_of(kind, layout, alpha, limit, up_offset), allow_tf32, extra...);
 }
 
@@ -213,17 +254,17 @@ void check(LayerTensors& given, const Activation& activation, bool, bool is_fuse
 }
 
 std::tuple<int64_t, bool> layer_path_op(int64_t gpu, ScalarType dtype, int64_t num_experts,
-                                        int64_t hidden, int64_t width) {
+                                        int64_t hidden, int64_t width, bool is_packed) {
   std::optional<torch::stable::accelerator::DeviceGuard> guard;
   if (gpu >= 0) guard.emplace(static_cast<int32_t>(gpu));
   const auto path = detail::layer_path(gpu >= 0 ? Device(Cuda{}) : Cpu{},
-                                       {library_dtype(dtype), num_experts, hidden, width});
+                                       {library_dtype(dtype), num_experts, hidden, width, is_packed});
   return {path.most_streamed_slots, path.uses_torch};
 }
 
 #define TOKENYARD_LINEAR_SCHEMA                                                         \
   "Tensor rows, Tensor weight, Tensor? bias, Tensor plan_rows, Tensor sources, Tensor " \
-  "offsets, bool allow_tf32"
+  "offsets, Tensor? scales, Tensor? zeros, int[] packing, bool allow_tf32"
 
 /// One call of grouped_linear.
 struct Linear {
@@ -237,38 +278,46 @@ struct Linear {
       : call("grouped_linear", "rows", (check_linear(given, false), given.rows)),
         plan(plan_of(call, given.plan)),
         rows(call.floats("rows", given.rows)),
-        linear(linear_of(call, "weight", given.weight, given.bias, allow_tf32)),
+        linear(linear_of(call, "weight", given.weight, given.bias, rows.dtype, allow_tf32)),
         scratch(call.scratch(grouped_linear_scratch_bytes(call.device(), rows.rows,
-                                                          given.weight.size(0), linear))) {}
+                                                          given.weight.data.size(0), linear))) {}
 };
 
-Tensor linear_op(const Tensor& rows, const Tensor& weight, const OptionalTensor& bias,
-                 const Tensor& plan_rows, const Tensor& sources, const Tensor& offsets,
-                 bool allow_tf32) {
-  const Linear own({rows, weight, bias, {plan_rows, sources, offsets}}, allow_tf32);
-  const Output out = own.call.empty(std::array{own.rows.rows, weight.size(1)}, dtype_of(rows));
+/// Makes `Run(tensors, allow_tf32, extra...)` an operator with that schema.
+template <auto Run, class... Extra>
+auto linear_op(Tensor rows, Tensor weight, OptionalTensor bias, Tensor plan_rows, Tensor sources,
+               Tensor offsets, OptionalTensor scales, OptionalTensor zeros,
+               std::vector<int64_t> packing, bool allow_tf32, const Extra&... extra) {
+  const LinearTensors given{
+      std::move(rows),
+      {std::move(weight), std::move(scales), std::move(zeros), std::move(packing)},
+      std::move(bias),
+      {std::move(plan_rows), std::move(sources), std::move(offsets)}};
+  return Run(given, allow_tf32, extra...);
+}
+
+Tensor linear_forward(const LinearTensors& given, bool allow_tf32) {
+  const Linear own(given, allow_tf32);
+  const Output out =
+      own.call.empty(std::array{own.rows.rows, given.weight.data.size(1)}, dtype_of(given.rows));
   grouped_linear(own.call.device(), own.rows, own.plan, own.linear, out.matrix, own.scratch);
   return out.tensor;
 }
 
-std::vector<Tensor> linear_backward_op(const Tensor& rows, const Tensor& weight,
-                                       const OptionalTensor& bias, const Tensor& plan_rows,
-                                       const Tensor& sources, const Tensor& offsets,
-                                       bool allow_tf32, const Tensor& grad, int64_t wanted) {
-  Linear own({rows, weight, bias, {plan_rows, sources, offsets}}, allow_tf32);
+std::vector<Tensor> linear_backward(const LinearTensors& given, bool allow_tf32, const Tensor& grad,
+                                    int64_t wanted) {
+  Linear own(given, allow_tf32);
   Gradients made(own.call, wanted);
-  const std::optional<Matrix> grad_rows = made.like(rows);
-  LinearGradients grad_linear = made.like(weight, own.linear);
-  grad_linear.bias = made.like(bias);
+  const std::optional<Matrix> grad_rows = made.like(given.rows);
+  LinearGradients grad_linear = made.like(given.weight, own.linear);
+  grad_linear.bias = made.like(given.bias);
   grouped_linear_backward(own.call.device(), own.call.floats("grad", grad), own.rows, own.plan,
                           own.linear, grad_rows, grad_linear, own.scratch);
   return made.tensors;
 }
 
-void check_linear_op(const Tensor& rows, const Tensor& weight, const OptionalTensor& bias,
-                     const Tensor& plan_rows, const Tensor& sources, const Tensor& offsets, bool,
-                     bool autocasts) {
-  check_linear({rows, weight, bias, {plan_rows, sources, offsets}}, autocasts);
+void linear_check(const LinearTensors& given, bool, bool autocasts) {
+  check_linear(given, autocasts);
 }
 
 }  // namespace
@@ -285,14 +334,14 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tokenyard, library) {
           {"check_layer", "(" TOKENYARD_LAYER_SCHEMA ", bool is_fused, bool autocasts) -> ()",
            boxed<layer_op<check, bool, bool>>},
           {"layer_path",
-           "(int gpu, ScalarType dtype, int num_experts, int hidden, int width) -> (int, bool)",
+           "(int gpu, ScalarType dtype, int num_experts, int hidden, int width, bool is_packed) -> (int, bool)",
            boxed<layer_path_op>},
-          {"grouped_linear", "(" TOKENYARD_LINEAR_SCHEMA ") -> Tensor", boxed<linear_op>},
+          {"grouped_linear", "(" TOKENYARD_LINEAR_SCHEMA ") -> Tensor", boxed<linear_op<linear_forward>>},
           {"grouped_linear_backward",
            "(" TOKENYARD_LINEAR_SCHEMA ", Tensor grad, int wanted) -> Tensor[]",
-           boxed<linear_backward_op>},
+           boxed<linear_op<linear_backward, Tensor, int64_t>>},
           {"check_linear", "(" TOKENYARD_LINEAR_SCHEMA ", bool autocasts) -> ()",
-           boxed<check_linear_op>}});
+           boxed<linear_op<linear_check, bool>>}});
 }
 
 }  // namespace tokenyard::binding

@@ -13,6 +13,7 @@ struct LayerShape {
   int64_t num_experts;
   int64_t hidden;
   int64_t width;
+  bool is_packed = false;
 };
 
 struct LayerPath {

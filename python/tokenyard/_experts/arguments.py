@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from tokenyard._experts.activation import SWIGLU, Activation, AnyActivation, check_activation, codes
+from tokenyard._experts.lora import LoRA, factors_of
+from tokenyard._formats.formats import FORMATS
+from tokenyard._formats.weight import QuantizedWeight, packing_of
 from tokenyard._ops.plan import Plan, check_plan
 from tokenyard._runtime import checks
 from tokenyard._runtime.library import ERRORS, translated
@@ -24,17 +27,39 @@ class LayerArguments(NamedTuple):
     w_down: Tensor
     b_up: Tensor | None
     b_down: Tensor | None
+    up_a: Tensor | None
+    """This and the next three are LoRA's factors."""
+    up_b: Tensor | None
+    down_a: Tensor | None
+    down_b: Tensor | None
     add: Tensor | None
     routing: Tensor
     """Expert ids, or with the next two a plan's rows."""
     sources: Tensor | None
     offsets: Tensor | None
+    up_scales: Tensor | None
+    """This and the next five are empty until `in_parts` takes a packed weight apart."""
+    up_zeros: Tensor | None
+    down_scales: Tensor | None
+    down_zeros: Tensor | None
+    up_packing: list[int]
+    down_packing: list[int]
+    up_scale: float
+    down_scale: float
     kind: int
     layout: int
     alpha: float
     limit: float
     up_offset: float
     allow_tf32: bool
+
+    def loras(self) -> tuple[LoRA | None, LoRA | None]:
+        def of(a: Tensor | None, b: Tensor | None, scale: float) -> LoRA | None:
+            return None if a is None or b is None else LoRA(a, b, scale)
+
+        return of(self.up_a, self.up_b, self.up_scale), of(
+            self.down_a, self.down_b, self.down_scale
+        )
 
 
 class LinearArguments(NamedTuple):
@@ -44,12 +69,16 @@ class LinearArguments(NamedTuple):
     plan_rows: Tensor
     sources: Tensor
     offsets: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+    packing: list[int]
     allow_tf32: bool
 
 
 Arguments = TypeVar("Arguments", LayerArguments, LinearArguments)
 # The tensors that meet in a GEMM.
 _OPERANDS = ("x", "w_up", "w_down", "b_up", "b_down", "rows", "weight", "bias")
+_WEIGHTS = {"w_up": "up_", "w_down": "down_", "weight": ""}
 _check_layer, _check_linear = bare_operator("check_layer"), bare_operator("check_linear")
 
 
@@ -86,6 +115,8 @@ def layer_arguments(
     b_up: Tensor | None,
     b_down: Tensor | None,
     add: Tensor | None,
+    lora_up: LoRA | None,
+    lora_down: LoRA | None,
 ) -> LayerArguments:
     """Checks Python's types. With a function for an activation, the record's own is not used."""
     op = "expert_mlp"
@@ -96,8 +127,13 @@ def layer_arguments(
         raise checks.wrong_type(op, "routing", routing, "expert ids or a Plan")
     slots = (routing, None, None) if isinstance(routing, Tensor) else _arrays(op, routing)
     fused = codes(activation if isinstance(activation, Activation) else SWIGLU)
-    tensors = x, weights, w_up, w_down, b_up, b_down, add
-    return LayerArguments._make((*tensors, *slots, *fused, allows_tf32(x)))
+    up_a, up_b, up_scale = factors_of(op, "lora_up", lora_up)
+    down_a, down_b, down_scale = factors_of(op, "lora_down", lora_down)
+    tensors = x, weights, w_up, w_down, b_up, b_down, up_a, up_b, down_a, down_b, add
+    packed: tuple[Any, ...] = None, None, None, None, [], []
+    return LayerArguments._make(
+        (*tensors, *slots, *packed, up_scale, down_scale, *fused, allows_tf32(x))
+    )
 
 
 def linear_arguments(
@@ -105,7 +141,35 @@ def linear_arguments(
 ) -> LinearArguments:
     op = "grouped_linear"
     _check_types(op, dict(rows=rows, weight=weight), dict(bias=bias))
-    return LinearArguments(rows, weight, bias, *_arrays(op, plan), allows_tf32(rows))
+    return LinearArguments(
+        rows, weight, bias, *_arrays(op, plan), None, None, [], allows_tf32(rows)
+    )
+
+
+def parts_of(name: str, weight: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, list[int]]:
+    """Its values or codes, scales, zeros and packing."""
+    if not isinstance(weight, QuantizedWeight):
+        return weight, None, None, []
+    if weight._is_transposed:
+        raise ValueError(
+            f"{name} is a transposed QuantizedWeight, but must be packed along its inputs"
+        )
+    return weight.codes, weight.scales, weight.zeros, packing_of(weight)
+
+
+def in_parts(given: Arguments) -> Arguments:
+    """As the operators take them, with any packed weight taken apart."""
+    changed: dict[str, Any] = {}
+    for name, prefix in _WEIGHTS.items():
+        if name in given._fields and isinstance(getattr(given, name), QuantizedWeight):
+            names = name, f"{prefix}scales", f"{prefix}zeros", f"{prefix}packing"
+            changed.update(zip(names, parts_of(name, getattr(given, name)), strict=True))
+    return given._replace(**changed) if changed else given
+
+
+def inputs_of(stored_shape: Sequence[int], packing: Sequence[int]) -> int:
+    """Of a weight that an operator was given."""
+    return stored_shape[2] * (list(FORMATS.values())[packing[0]].per_byte if packing else 1)
 
 
 def autocast_dtype(lead: Tensor) -> torch.dtype | None:
@@ -123,6 +187,7 @@ def converted(given: Arguments, dtype: torch.dtype | None) -> Arguments:
         name: t.to(dtype)
         for name, t in zip(given._fields, given, strict=True)
         if name in _OPERANDS and isinstance(t, Tensor) and t.dtype in FLOATS and t.dtype != dtype
+        if not isinstance(t, QuantizedWeight)
     }
     return given._replace(**changed)
 
@@ -138,7 +203,7 @@ def check_ahead(given: LayerArguments | LinearArguments, is_fused: bool = True) 
         torch.empty((), dtype=t.dtype, device=t.device).expand(t.shape)
         if isinstance(t, Tensor) and type(t) not in PLAIN
         else t
-        for t in given
+        for t in in_parts(given)
     ]
     autocasts = autocast_dtype(given[0]) is not None
     try:

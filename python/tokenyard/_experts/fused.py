@@ -10,27 +10,31 @@ from torch.utils.flop_counter import register_flop_formula
 from tokenyard._experts.arguments import (
     LayerArguments,
     fake_gradients,
+    in_parts,
     in_their_places,
+    inputs_of,
     wanted_bits,
 )
 from tokenyard._runtime.operator import Gradients, bind, bind_final
 
 _COUNT = len(LayerArguments._fields)
 _ADD = LayerArguments._fields.index("add")
-_TENSORS = LayerArguments._fields.index("kind")
+_FACTORS = ("up_a", "up_b", "down_a", "down_b")
+_TENSORS = LayerArguments._fields.index("up_packing")
 
 
 def _fake_train(*arguments: Any) -> tuple[Tensor, ...]:
-    """The result, the pre-activation, and the arrays of any plan that was made from ids."""
+    """The result, what is saved, and the arrays of any plan that was made from ids."""
     given = LayerArguments(*arguments)
     if given.sources is None:
         num_rows = given.routing.numel()
         shapes = [given.routing.shape, (num_rows,), (given.w_up.shape[0] + 1,)]
     else:
         num_rows, shapes = given.sources.shape[0], [(0,)] * 3
+    padded_rank = 0 if given.up_a is None else (given.up_a.shape[1] + 7) // 8 * 8
     return (
         given.x.new_empty(given.x.shape),
-        given.x.new_empty(num_rows, given.w_up.shape[1]),
+        given.x.new_empty(num_rows, padded_rank + given.w_up.shape[1]),
         *(given.x.new_empty(shape, dtype=torch.int32) for shape in shapes),
     )
 
@@ -73,31 +77,40 @@ _gradients = bind_final("expert_mlp_backward", _fake_gradients)
 
 
 def infer(given: LayerArguments, autocast: torch.dtype | None) -> Tensor:
-    out: Tensor = _infer(*given, autocast)
+    out: Tensor = _infer(*in_parts(given), autocast)
     return out
 
 
 def train(given: LayerArguments) -> Tensor:
-    out: Tensor = _train(*given)[0]
+    out: Tensor = _train(*in_parts(given))[0]
     return out
 
 
-def _gemm_flops(shapes: Any) -> tuple[Any, Any]:
-    """Of the up and the down GEMM, on every row. A formula is given each tensor's shape."""
+def _gemm_flops(shapes: Any) -> dict[str, Any]:
+    """Of the product with each weight and factor, on every row. A formula is given shapes."""
     given: Any = LayerArguments(*shapes[:_COUNT])
     num_rows = math.prod(given.routing if given.sources is None else given.sources)
-    return 2 * num_rows * math.prod(given.w_up[1:]), 2 * num_rows * math.prod(given.w_down[1:])
+    sizes = {
+        "w_up": given.x[-1] * given.w_up[1],
+        "w_down": given.x[-1] * inputs_of(given.w_down, given.down_packing),
+        **{name: math.prod((getattr(given, name) or (0, 0))[1:]) for name in _FACTORS},
+    }
+    return {name: 2 * num_rows * size for name, size in sizes.items()}
 
 
 def _forward_flops(*shapes: Any, out_shape: Any) -> Any:
-    return sum(_gemm_flops(shapes))
+    return sum(_gemm_flops(shapes).values())
 
 
 def _backward_flops(*shapes: Any, out_shape: Any) -> Any:
-    (up, down), wanted = _gemm_flops(shapes), shapes[-1]
+    flops, wanted = _gemm_flops(shapes), shapes[-1]
     wants = {name for place, name in enumerate(LayerArguments._fields) if wanted >> place & 1}
-    passes_activation = bool(wants - {"w_down", "b_down"})
-    return up * len(wants & {"x", "w_up"}) + down * (passes_activation + ("w_down" in wants))
+    products = [name for name in flops if name in wants]
+    if wants - {"w_down", "b_down", "down_a", "down_b"}:
+        products += ["w_down", "down_a", "down_b"]
+    if "x" in wants:
+        products += ["w_up", "up_a", "up_b"]
+    return sum(flops[name] for name in products)
 
 
 _ops = torch.ops.tokenyard

@@ -161,12 +161,21 @@ def grouped_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan
     return _linear(rows.where(is_live, 0), weight, bias, plan).where(is_live, 0)
 
 
+def activate(
+    given: LayerArguments, plan: Plan, pre: Tensor, weights: Tensor | None = None
+) -> Tensor:
+    """The layer's activation of each row, times its slot's weight if there are any."""
+    weights = torch.ones_like(given.weights) if weights is None else weights
+    activation = given.kind, given.layout, given.alpha, given.limit, given.up_offset
+    out: Tensor = _activate(pre, weights, plan.rows, plan.sources, *activation)
+    return out
+
+
 def expert_mlp(given: LayerArguments, plan: Plan) -> Tensor:
     """The routing weights join the activation, so that the experts' results need not be saved."""
     arrays = plan.rows, plan.sources
     pre = _linear(given.x, given.w_up, given.b_up, plan, gathers=True)
-    activation = given.kind, given.layout, given.alpha, given.limit, given.up_offset
-    activated = _activate(pre, given.weights, *arrays, *activation)
+    activated = activate(given, plan, pre, given.weights)
     by_row = None
     if given.b_down is not None:
         by_row = dispatch_slots(given.weights.reshape(-1, 1), *arrays).view(-1)

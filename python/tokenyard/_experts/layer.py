@@ -1,7 +1,8 @@
 """expert_mlp."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +16,12 @@ from tokenyard._experts.arguments import (
     check_ahead,
     converted,
     layer_arguments,
+    parts_of,
 )
 from tokenyard._experts.linear import grouped_linear
+from tokenyard._experts.lora import LoRA, factors_of
 from tokenyard._experts.path import is_foreign, may_use_torch, path_of, uses_torch
+from tokenyard._formats.weight import QuantizedWeight
 from tokenyard._ops.movement import combine, dispatch
 from tokenyard._ops.plan import Plan, plan
 from tokenyard._runtime import checks
@@ -41,7 +45,10 @@ def wants_grad(tensors: tuple[Any, ...]) -> bool:
     """An exported program may be given inputs that do."""
     return torch.is_grad_enabled() and (
         torch.compiler.is_exporting()
-        or any(isinstance(t, Tensor) and t.requires_grad for t in tensors)
+        or any(
+            isinstance(t, Tensor) and t.requires_grad and not isinstance(t, QuantizedWeight)
+            for t in tensors
+        )
     )
 
 
@@ -53,16 +60,27 @@ def is_streamed(ids: Tensor, w_down: Tensor, dtype: torch.dtype) -> bool:
     return fits
 
 
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    lora: LoRA | None
+
+    def apply(self, rows: Tensor, planned: Plan) -> Tensor:
+        out = grouped_linear(rows, self.weight, planned, self.bias)
+        if self.lora is None:
+            return out
+        low = grouped_linear(rows, self.lora.a.to(rows.dtype), planned) * self.lora.scale
+        return out + grouped_linear(low, self.lora.b.to(low.dtype), planned)
+
+
 def unfused_rows(
-    x: Tensor, planned: Plan, experts: tuple[Any, ...], activation: Callable[[Tensor], Tensor]
+    x: Tensor, planned: Plan, up: Linear, activation: Callable[[Tensor], Tensor], down: Linear
 ) -> Tensor:
     """Each row's result, before it is weighted, with any function as the activation."""
-    w_up, w_down, b_up, b_down = experts
-    rows = activation(grouped_linear(dispatch(x, planned), w_up, planned, b_up))
-    shape = planned.sources.shape[0], w_down.shape[2]
-    checks.like("expert_mlp", "activation's result", rows, shape, "w_down", w_down)
-    rows = rows.where(planned.sources[:, None] >= 0, 0).to(x.dtype)
-    return grouped_linear(rows, w_down, planned, b_down)
+    rows = activation(up.apply(dispatch(x, planned), planned))
+    shape = planned.sources.shape[0], down.weight.shape[2]
+    checks.like("expert_mlp", "activation's result", rows, shape, "w_down", down.weight)
+    return down.apply(rows.where(planned.sources[:, None] >= 0, 0).to(x.dtype), planned)
 
 
 def _run(
@@ -74,7 +92,16 @@ def _run(
     trains, dtype = wants_grad(given), autocast or given.x.dtype
     is_fused = isinstance(activation, Activation)
     is_torchs = is_foreign(given.w_up) or is_foreign(given.w_down)
-    if not is_torchs and uses_torch(given.w_down, dtype):
+    lora_up, lora_down = given.loras()
+    # PyTorch's GEMM knows neither codes nor factors.
+    is_plain = (
+        lora_up is None
+        and lora_down is None
+        and not (
+            isinstance(given.w_up, QuantizedWeight) or isinstance(given.w_down, QuantizedWeight)
+        )
+    )
+    if is_plain and not is_torchs and uses_torch(given.w_down, dtype):
         is_torchs = (
             trains or isinstance(routing, Plan) or not is_streamed(routing, given.w_down, dtype)
         )
@@ -84,10 +111,15 @@ def _run(
     check_ahead(given, is_fused)
     given = converted(given, autocast)
     planned = routing if isinstance(routing, Plan) else plan(routing, given.w_up.shape[0])
-    if isinstance(activation, Activation):
+    if isinstance(activation, Activation) and is_plain:
         return grouped_mm.expert_mlp(given, planned)
-    experts = given.w_up, given.w_down, given.b_up, given.b_down
-    rows = unfused_rows(given.x, planned, experts, activation)
+    if isinstance(activation, Activation):
+        activation = partial(grouped_mm.activate, given, planned)
+    up, down = (
+        Linear(given.w_up, given.b_up, lora_up),
+        Linear(given.w_down, given.b_down, lora_down),
+    )
+    rows = unfused_rows(given.x, planned, up, activation, down)
     return combine(rows, planned, given.weights, add=given.add)
 
 
@@ -102,6 +134,8 @@ def expert_mlp(
     b_up: Tensor | None = None,
     b_down: Tensor | None = None,
     add: Tensor | None = None,
+    lora_up: LoRA | None = None,
+    lora_down: LoRA | None = None,
 ) -> Tensor:
     """The whole expert layer: `y[t] = sum_j weights[t, j] * down_e(activation(up_e(x[t])))`.
 
@@ -114,11 +148,14 @@ def expert_mlp(
         routing: expert ids `[..., k]`, of which any outside `[0, E)` is skipped, or a Plan.
         weights: floats shaped like the ids, or like `plan.rows`.
         w_up: `[E, 2I, H]`, or `[E, I, H]` if ungated. A transposed view costs no copy.
+            It may be a `QuantizedWeight`, which is frozen.
         w_down: `[E, H, I]`, likewise.
         activation: an `Activation`, or any function from `[R, 2I]` to `[R, I]`, which runs unfused.
         b_up: optional `[E, 2I]`, or `[E, I]` if ungated.
         b_down: optional `[E, H]`.
         add: optional floats shaped like x, such as a shared expert's output, which join the sum.
+        lora_up: an optional `LoRA` of `w_up`.
+        lora_down: likewise, of `w_down`.
 
     Returns:
         x's shape and dtype. Under autocast the matrix products run in the autocast dtype.
@@ -128,19 +165,29 @@ def expert_mlp(
     torch.Size([5, 16])
     """
     # A decoding step is over sooner than the general way below would be through Python.
+    up, up_scales, up_zeros, up_packing = parts_of("expert_mlp: w_up", w_up)
+    down, down_scales, down_zeros, down_packing = parts_of("expert_mlp: w_down", w_down)
+    up_a, up_b, up_scale = factors_of("expert_mlp", "lora_up", lora_up)
+    down_a, down_b, down_scale = factors_of("expert_mlp", "lora_down", lora_down)
+    optional = b_up, b_down, up_a, up_b, down_a, down_b, add
     if (
-        are_plain((x, routing, weights, w_up, w_down), (b_up, b_down, add))
+        are_plain((x, routing, weights, up, down), optional)
         and isinstance(activation, Activation)
         and not (x.is_meta or _is_autocasting() or may_use_torch(x.device))
     ):
-        tensors = x, weights, w_up, w_down, b_up, b_down, add, routing, None, None
+        tensors = x, weights, up, down, *optional, routing, None, None
+        packed = up_scales, up_zeros, down_scales, down_zeros, up_packing, down_packing
         try:
-            out: Tensor = _bare_inference(*tensors, *codes(activation), allows_tf32(x), None)
+            out: Tensor = _bare_inference(
+                *tensors, *packed, up_scale, down_scale, *codes(activation), allows_tf32(x), None
+            )
         except ERRORS as error:
             raise translated(error) from None
         return out
 
-    given = layer_arguments(x, routing, weights, w_up, w_down, activation, b_up, b_down, add)
+    given = layer_arguments(
+        x, routing, weights, w_up, w_down, activation, b_up, b_down, add, lora_up, lora_down
+    )
     autocast = autocast_dtype(x)
     late = add if autocast not in (None, x.dtype) else None
     if late is not None or x.is_meta:

@@ -13,6 +13,7 @@ from tokenyard._experts.arguments import (
     check_ahead,
     converted,
     fake_gradients,
+    in_parts,
     in_their_places,
     linear_arguments,
     wanted_bits,
@@ -23,13 +24,15 @@ from tokenyard._runtime.operator import Gradients, bind, bind_final
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.allow_tf32 = inputs
+    *tensors, ctx.packing, ctx.allow_tf32 = inputs
     ctx.save_for_backward(*tensors)
 
 
 def _backward(ctx: Any, grad: Tensor) -> Gradients:
     wanted = ctx.needs_input_grad
-    grads = _linear_backward(*ctx.saved_tensors, ctx.allow_tf32, grad, wanted_bits(wanted))
+    grads = _linear_backward(
+        *ctx.saved_tensors, ctx.packing, ctx.allow_tf32, grad, wanted_bits(wanted)
+    )
     return in_their_places(grads, wanted)
 
 
@@ -49,7 +52,7 @@ _linear_backward = bind_final("grouped_linear_backward", _fake_gradients)
 
 def _flops(rows: Any, weight: Any, *rest: Any, out_shape: Any) -> Any:
     """A formula is given each tensor's shape."""
-    return 2 * rows[0] * weight[1] * weight[2]
+    return 2 * rows[0] * rows[1] * weight[1]
 
 
 def _backward_flops(*arguments: Any, out_shape: Any) -> Any:
@@ -66,7 +69,7 @@ def grouped_linear(rows: Tensor, weight: Tensor, plan: Plan, bias: Tensor | None
 
     Args:
         rows: `[R, in]`, with zeros in padding rows, as `dispatch` writes them.
-        weight: `[E, out, in]`, with any strides.
+        weight: `[E, out, in]`, with any strides, or a `QuantizedWeight`.
         plan: the plan that sorted the rows.
         bias: optional `[E, out]`.
 
@@ -83,5 +86,5 @@ def grouped_linear(rows: Tensor, weight: Tensor, plan: Plan, bias: Tensor | None
         check_ahead(given)
     if is_torchs:
         return grouped_mm.grouped_linear(given.rows, given.weight, given.bias, plan)
-    out: Tensor = _linear(*given)
+    out: Tensor = _linear(*in_parts(given))
     return out

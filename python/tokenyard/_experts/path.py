@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from tokenyard._formats.weight import QuantizedWeight
 from tokenyard._runtime.library import ERRORS, translated
 from tokenyard._runtime.operator import PLAIN, bare_operator, constant_when_compiled
 
@@ -40,12 +41,13 @@ def path_of(weight: Tensor, dtype: torch.dtype) -> Path:
     """For `w_down`, or the weight of a grouped_linear, in GEMMs of this dtype."""
     if weight.dim() != 3:
         return Path()
-    return Path(*_constant(weight.device, dtype, *[operator.index(size) for size in weight.shape]))
+    shape = [operator.index(size) for size in weight.shape]
+    return Path(*_constant(weight.device, dtype, *shape, isinstance(weight, QuantizedWeight)))
 
 
 def may_use_torch(device: torch.device) -> bool:
     """Whether any layer does. This asks for no shape, which would tie a compiled graph to it."""
-    return bool(_constant(device, torch.bfloat16, 1, 8, 8)[1])
+    return bool(_constant(device, torch.bfloat16, 1, 8, 8, False)[1])
 
 
 def uses_torch(weight: Tensor, dtype: torch.dtype) -> bool:
@@ -60,4 +62,5 @@ def _overrides_operations(cls: type[Tensor]) -> bool:
 
 def is_foreign(weight: Tensor) -> bool:
     """Whether it is another library's tensor subclass, such as torchao's."""
-    return type(weight) not in PLAIN and _overrides_operations(type(weight))
+    is_ours = type(weight) in PLAIN or isinstance(weight, QuantizedWeight)
+    return not is_ours and _overrides_operations(type(weight))

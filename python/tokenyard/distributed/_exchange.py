@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from tokenyard._experts.layer import wants_grad
 from tokenyard._runtime import checks
 
 
@@ -157,7 +158,7 @@ def exchange(
         for rows, wants in zip(tensors, wanted, strict=True)
     ]
     ties = any(wanted) and not torch.compiler.is_compiling()
-    tied = {i: t for i, t in enumerate(used_later) if ties and t is not None and t.requires_grad}
+    tied = {i: t for i, t in enumerate(used_later) if ties and t is not None and wants_grad((t,))}
     results = _Exchange.apply(trip, len(joined), *joined, *tied.values())
     passed = dict(zip(tied, results[len(joined) :], strict=True))
     return [*results[: len(joined)], *(passed.get(i, t) for i, t in enumerate(used_later))]

@@ -19,6 +19,7 @@ from tokenyard._experts.arguments import (
     converted,
     layer_arguments,
 )
+from tokenyard._experts.lora import LoRA
 from tokenyard._ops.movement import combine, dispatch, dispatch_slots
 from tokenyard._ops.plan import MAX_EXPERTS, Plan, Priority, plan, plan_from_mask, seating
 from tokenyard._runtime import checks
@@ -34,6 +35,7 @@ from tokenyard.distributed._exchange import (
 )
 
 _OP = "distributed.expert_mlp"
+_EXPERTS_OWN = ("w_up", "w_down", "b_up", "b_down", "up_a", "up_b", "down_a", "down_b")
 
 
 class _Shipment(NamedTuple):
@@ -84,11 +86,11 @@ def _by_expert(
     return _Shipment(planned, rows, Trip(group), wanted)
 
 
-def _local_routing(ids: Tensor, w_down: Tensor, slots: int | None) -> Tensor | Plan:
+def _local_routing(
+    ids: Tensor, w_down: Tensor, dtype: torch.dtype, slots: int | None
+) -> Tensor | Plan:
     """Most slots that arrive are other ranks', so the buffer is cut to this one's."""
-    if slots is None or (
-        not torch.is_grad_enabled() and _layer.is_streamed(ids, w_down, w_down.dtype)
-    ):
+    if slots is None or (not torch.is_grad_enabled() and _layer.is_streamed(ids, w_down, dtype)):
         return ids
     return _cut(plan(ids, w_down.shape[0]), slots)
 
@@ -107,6 +109,8 @@ def expert_mlp(
     add: Tensor | None = None,
     capacity: int | None = None,
     priority: Priority = "token",
+    lora_up: LoRA | None = None,
+    lora_down: LoRA | None = None,
 ) -> Tensor:
     """`tokenyard.expert_mlp`, where rank r of `group` holds the r-th block of experts.
 
@@ -117,7 +121,7 @@ def expert_mlp(
         x: this rank's tokens `[..., H]`. Their number may differ between ranks.
         expert_ids: `[..., k]` ids among all E experts. One outside `[0, E)` is skipped.
         weights, activation, add: as in `tokenyard.expert_mlp`.
-        w_up, w_down, b_up, b_down: likewise, for this rank's `E / group.size()` experts.
+        w_up, w_down, b_up, b_down, lora_up, lora_down: likewise, for this rank's `E / group.size()` experts.
         group: a `torch.distributed` process group, or a DeviceMesh of one dimension.
         capacity: the most slots that one rank sends to one expert, the same on all ranks. Buffers
             of a fixed size then travel. With None nothing is dropped, a token travels once to each
@@ -130,25 +134,37 @@ def expert_mlp(
     if capacity is None and torch.compiler.is_compiling():  # each call has sizes of its own
         eager: Callable[..., Tensor] = torch.compiler.disable(expert_mlp)
         options = dict(group=group, b_up=b_up, b_down=b_down, add=add, priority=priority)
-        return eager(x, expert_ids, weights, w_up, w_down, activation, **options)
+        return eager(
+            x,
+            expert_ids,
+            weights,
+            w_up,
+            w_down,
+            activation,
+            **options,
+            lora_up=lora_up,
+            lora_down=lora_down,
+        )
     group = process_group(_OP, group)
     ranks = int(group.size())
     try:
         checks.tensor(_OP, "expert_ids", expert_ids)
-        given = layer_arguments(x, expert_ids, weights, w_up, w_down, activation, b_up, b_down, add)
+        given = layer_arguments(
+            x, expert_ids, weights, w_up, w_down, activation, b_up, b_down, add, lora_up, lora_down
+        )
         if expert_ids.dtype not in (torch.int32, torch.int64):
             raise ValueError(
                 f"{_OP}: expert_ids has dtype {expert_ids.dtype}, but must be int32 or int64"
             )
         check_ahead(given, isinstance(activation, Activation))
-        tokens, _, w_up, w_down, b_up, b_down, *_ = converted(given, autocast_dtype(x))
+        given = converted(given, autocast_dtype(x))
+        tokens, experts_own = given.x, [getattr(given, name) for name in _EXPERTS_OWN]
         local = w_up.shape[0]
         experts = checks.integer(_OP, "the number of experts", local * ranks, 1, MAX_EXPERTS)
         wide = torch.promote_types(tokens.dtype, torch.float32)
         routing = torch.stack([weights.to(wide), expert_ids.clamp(-1, experts).to(wide) + 1], -1)
         wanted = [
-            _layer.wants_grad(some)
-            for some in [(x,), (weights,), (x, weights, w_up, w_down, b_up, b_down)]
+            _layer.wants_grad(some) for some in [(x,), (weights,), (x, weights, *experts_own)]
         ]
         limit = -1 if capacity is None else checks.integer(_OP, "capacity", capacity)
         terms = Terms(local, x.shape[-1], FLOATS.index(tokens.dtype), expert_ids.shape[-1], limit)
@@ -166,17 +182,28 @@ def expert_mlp(
     else:
         ship = _by_expert(group, planned, routing, any(wanted) or _layer.wants_grad((add,)), terms)
 
-    rows, routing, w_up, w_down, b_up, b_down, add = exchange(
+    rows, routing, add, *experts_own = exchange(
         ship.trip,
         [dispatch(tokens, ship.planned), ship.routing],
         ship.wanted[:2],
-        [w_up, w_down, b_up, b_down, add],
+        [add, *experts_own],
     )
+    given = given._replace(**dict(zip(_EXPERTS_OWN, experts_own, strict=True)))
+    lora_up, lora_down = given.loras()
     k = routing.shape[1] // 2
     ids = routing[:, k:].detach().int() - (group.rank() * local + 1)
-    here = _local_routing(ids, w_down, ship.slots_received)
+    here = _local_routing(ids, given.w_down, tokens.dtype, ship.slots_received)
     sums = _layer.expert_mlp(
-        rows, here, routing[:, :k], w_up, w_down, activation, b_up=b_up, b_down=b_down
+        rows,
+        here,
+        routing[:, :k],
+        given.w_up,
+        given.w_down,
+        activation,
+        b_up=given.b_up,
+        b_down=given.b_down,
+        lora_up=lora_up,
+        lora_down=lora_down,
     )
     sums, add = exchange(ship.trip.back(), [sums], ship.wanted[2:], [add])
     early, late = (add, None) if tokens.dtype == x.dtype else (None, add)

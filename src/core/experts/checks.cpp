@@ -1,19 +1,63 @@
 #include "core/experts/checks.h"
 
+#include <array>
 #include <string>
 
+#include "core/formats/checks.h"
+
 namespace tokenyard::detail {
+namespace {
+
+Packed checked_packing(const Check& check, Check::Name name, const ExpertLinear& linear,
+                       const QuantizedWeight& weight, int64_t num_experts) {
+  const Packed packed = checked_packed(check, name, weight, num_experts);
+  if (linear.weight.data != nullptr || linear.transposed)
+    check.fail(name, " is packed, so it must have no dense data and cannot be transposed");
+  if (linear.weight.dtype == DType::kFloat64)
+    check.fail(name, " is packed, so the dtype must be float16, bfloat16 or float32");
+  check.shape(name, linear.weight, packed.rows, packed.cols, "like its codes");
+  return packed;
+}
+
+template <class Void>
+void check_factor(const Check& check, Check::Name name, Check::Name part,
+                  const FactorView<Void>& factor, int64_t rows, int64_t cols) {
+  if (factor.rows != rows || factor.cols != cols) {
+    check.fail(name, "'s ", part, " has shape ", std::array{factor.rows, factor.cols},
+               ", but must be ", std::array{rows, cols});
+  }
+  if ((factor.expert_stride | factor.row_stride | factor.col_stride) < 0)
+    check.fail(name, "'s ", part, " has a negative stride");
+  check.floats(part, {factor.data, factor.dtype, rows, cols, 0});
+}
+
+void check_lora(const Check& check, Check::Name name, const LoRA& lora, const Linear& linear) {
+  // A factor's elements, once it is padded, must have 32-bit places.
+  const int64_t most = kMaxIndex / greater<int64_t>(greater(linear.inputs(), linear.outputs()), 1024);
+  const int64_t rank = check.range("a LoRA's rank", lora.a.rows, 0, greater<int64_t>(most - 8, 0));
+  check_factor(check, name, "lora.a", lora.a, rank, linear.inputs());
+  check_factor(check, name, "lora.b", lora.b, linear.outputs(), rank);
+}
+
+}  // namespace
 
 Linear checked_linear(const Check& check, Check::Name name, Check::Name bias_name,
                       const ExpertLinear& linear, int64_t num_experts, DType dtype) {
   check.range("the number of experts", num_experts, 1);
-  check.floats(name, linear.weight);
-  check.dtype(name, linear.weight, dtype);
+  const ConstMatrix dense =
+      linear.packed ? ConstMatrix(nullptr, linear.weight.dtype, 0, 0) : linear.weight;
+  check.floats(name, dense);
+  check.dtype(name, dense, dtype);
   check.range("an expert's stride", linear.expert_stride, 0, INT64_MAX);
   // A tile's last column must still have an index.
   check.range("an expert's width", greater(linear.weight.rows, linear.weight.cols), 0,
               kMaxIndex - 1024);
   Linear checked{linear.weight, linear.expert_stride, linear.transposed, {}};
+  if (linear.packed) {
+    checked.packed = checked_packing(check, name, linear, *linear.packed, num_experts);
+    checked.weight.stride = checked.expert_stride = 0;
+  }
+  if (linear.lora) check_lora(check, name, *linear.lora, checked);
   if (!linear.bias) return checked;
   check.dtype(bias_name, *linear.bias, dtype);
   check.shape(bias_name, *linear.bias, num_experts, checked.outputs(),
@@ -26,7 +70,8 @@ CheckedExperts::CheckedExperts(const Check& check, const Experts& experts, DType
     : up(checked_linear(check, "w_up", "b_up", experts.up, experts.count, dtype)),
       down(checked_linear(check, "w_down", "b_down", experts.down, experts.count, dtype)),
       count(static_cast<int32_t>(experts.count)),
-      activation(experts.activation) {
+      activation(experts.activation),
+      given(experts) {
   const int64_t made = check.range("the expert width", check.width(activation, up.outputs()), 1);
   if (down.inputs() != made || down.outputs() != up.inputs()) {
     check.fail("w_down takes ", down.inputs(), " columns to ", down.outputs(),
@@ -58,9 +103,14 @@ Matrix checked_result(const Check& check, Check::Name name, const Matrix& out, D
 }
 
 void check_gradients(const Check& check, Check::Name name, const LinearGradients& gradients,
-                     const Linear& linear, int64_t num_experts) {
+                     const Linear& linear, const std::optional<LoRA>& lora, int64_t num_experts) {
+  if (lora && gradients.lora_a) check_factor(check, name, "lora_a", *gradients.lora_a, lora->a.rows, lora->a.cols);
+  if (lora && gradients.lora_b) check_factor(check, name, "lora_b", *gradients.lora_b, lora->b.rows, lora->b.cols);
+  if (!lora && (gradients.lora_a || gradients.lora_b))
+    check.fail(name, " wants a factor's gradient, but there is no LoRA");
   const ConstMatrix& like = linear.weight;
   if (const auto& weight = gradients.weight) {
+    if (linear.packed.is_present) check.fail(name, ".weight is wanted, but a packed weight is frozen");
     const std::string own = std::string(name) + ".weight";
     checked_result(check, own, *weight, like.dtype, like.rows, like.cols, "like the weight");
     check.apart(own, *weight, "the weight", like);

@@ -18,6 +18,7 @@ struct CheckedExperts {
   Linear down;
   int32_t count;
   Activation activation;
+  const Experts& given;
 
   CheckedExperts(const Check& check, const Experts& experts, DType dtype);
 
@@ -37,7 +38,7 @@ Matrix checked_result(const Check& check, Check::Name name, const Matrix& out, D
                       int64_t rows, int64_t cols, Check::Name what);
 
 void check_gradients(const Check& check, Check::Name name, const LinearGradients& gradients,
-                     const Linear& linear, int64_t num_experts);
+                     const Linear& linear, const std::optional<LoRA>& lora, int64_t num_experts);
 
 /// Returns R, which must leave a GEMM over `linear` fewer than 2^31 tiles.
 int32_t checked_rows(const Check& check, int64_t num_rows, int64_t num_experts,

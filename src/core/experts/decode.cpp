@@ -22,19 +22,25 @@ struct Layout {
   detail::Group* groups;
   Matrix activated;
   Matrix results;
+  /// Each product has its own, as the second may start before the first has ended.
+  float* low_up;
+  float* low_down;
 
   Layout(Arena& arena, int64_t num_slots, const CheckedExperts& experts)
       : rows(arena.take<int32_t>(num_slots)),
         groups(arena.take<detail::Group>(detail::most_groups(num_slots, experts.count))),
         activated(arena.matrix(experts.dtype(), num_slots, experts.width())),
-        results(arena.matrix(experts.dtype(), num_slots, experts.hidden())) {}
+        results(arena.matrix(experts.dtype(), num_slots, experts.hidden())),
+        low_up(arena.take<float>(num_slots * experts.given.up.lora.value_or(LoRA()).a.rows)),
+        low_down(arena.take<float>(num_slots * experts.given.down.lora.value_or(LoRA()).a.rows)) {}
 };
 
 }  // namespace
 
 bool prefers_decode(const Device& device, int64_t num_tokens, int64_t k, const Experts& experts) {
   const CheckedExperts checked(kCheck, experts, experts.up.weight.dtype);
-  const detail::LayerShape shape{checked.dtype(), checked.count, checked.hidden(), checked.width()};
+  const detail::LayerShape shape{checked.dtype(), checked.count, checked.hidden(), checked.width(),
+ experts.up.packed || experts.down.packed};
   return kCheck.slots(num_tokens, k) <= detail::layer_path(device, shape).most_streamed_slots;
 }
 
@@ -67,7 +73,9 @@ void decode(const Device& device, ConstMatrix x, ConstMatrix expert_ids, ConstMa
                              .out = layout.activated,
                              .is_first = true,
                              .rows = layout.rows,
-                             .groups = layout.groups};
+                             .groups = layout.groups,
+ .lora = experts.up.lora.value_or(LoRA()),
+ .low = layout.low_up};
   detail::StreamJob down = up;
   down.in = layout.activated;
   down.slots_per_row = 1;
@@ -75,6 +83,8 @@ void decode(const Device& device, ConstMatrix x, ConstMatrix expert_ids, ConstMa
   down.activation.layout = Activation::Layout::kUngated;
   down.out = layout.results;
   down.is_first = false;
+  down.lora = experts.down.lora.value_or(LoRA());
+  down.low = layout.low_down;
   std::visit(
       [&](const auto& on) {
         if (num_slots > 0) {

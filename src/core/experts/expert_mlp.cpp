@@ -1,9 +1,11 @@
+#include "core/experts/adapter.h"
 #include "core/experts/checks.h"
 #include "core/experts/passes.h"
 
 namespace tokenyard {
 namespace {
 
+using detail::Adapter;
 using detail::Arena;
 using detail::CheckedExperts;
 using detail::Epilogue;
@@ -14,11 +16,15 @@ struct ForwardLayout {
   Matrix activated;
   Matrix results;
   Schedule schedule;
+  Adapter up;
+  Adapter down;
 
   ForwardLayout(Arena& arena, int64_t num_rows, const CheckedExperts& experts)
       : activated(arena.matrix(experts.dtype(), num_rows, experts.width())),
         results(arena.matrix(experts.dtype(), num_rows, experts.hidden())),
-        schedule(arena, num_rows, experts.count, experts.dtype()) {}
+        schedule(arena, num_rows, experts.count, experts.dtype()),
+ up(arena, experts.given.up, experts.count, num_rows, false),
+ down(arena, experts.given.down, experts.count, num_rows, false) {}
 };
 
 struct BackwardLayout {
@@ -29,8 +35,12 @@ struct BackwardLayout {
   Matrix dots;
   Schedule schedule;
   Matrix tile_sums;
+  Adapter up;
+  Adapter down;
 
-  BackwardLayout(Arena& arena, int64_t num_rows, const CheckedExperts& experts) {
+  BackwardLayout(Arena& arena, int64_t num_rows, const CheckedExperts& experts)
+      : up(arena, experts.given.up, experts.count, num_rows, true),
+        down(arena, experts.given.down, experts.count, num_rows, true) {
     const DType dtype = experts.dtype();
     const DType wide = detail::sum_dtype(dtype);
     grad_pre = arena.matrix(dtype, num_rows, experts.up.outputs());
@@ -56,15 +66,26 @@ CheckedExperts in_own_dtype(const Experts& experts) {
 }
 
 size_t saved_bytes(int64_t num_rows, const CheckedExperts& experts) {
-  return detail::checked_rows(kCheck, num_rows, experts.count, experts.up) * experts.up.outputs() *
+  return detail::checked_rows(kCheck, num_rows, experts.count, experts.up) *
+         (detail::padded_rank(experts.given.up.lora) + experts.up.outputs()) *
          detail::size_of(experts.dtype());
 }
 
-/// What is saved is the pre-activation.
-Matrix checked_saved(std::span<const std::byte> saved, int64_t num_rows,
-                     const CheckedExperts& experts) {
+struct Saved {
+  Matrix low;  // the tokens at the rank of up's LoRA
+  Matrix pre;
+};
+
+Saved checked_saved(std::span<const std::byte> saved, int64_t num_rows,
+                    const CheckedExperts& experts) {
   kCheck.buffer("saved", saved, saved_bytes(num_rows, experts));
-  return {const_cast<std::byte*>(saved.data()), experts.dtype(), num_rows, experts.up.outputs()};
+  const Matrix low(const_cast<std::byte*>(saved.data()), experts.dtype(), num_rows,
+                   detail::padded_rank(experts.given.up.lora));
+  return {low, {detail::address_of(low, num_rows), experts.dtype(), num_rows, experts.up.outputs()}};
+}
+
+bool wants_sums_of_rows(const LinearGradients& out) {
+  return out.weight || out.lora_a || out.lora_b;
 }
 
 }  // namespace
@@ -89,8 +110,8 @@ void expert_mlp(const Device& device, ConstMatrix x, const Plan& plan, ConstMatr
   const detail::Routes routes = detail::checked_routes(kCheck, plan, checked.count);
   detail::check_tokens(kCheck, x, weights, plan.num_tokens, plan.k, checked);
   detail::check_sum(kCheck, x, out, options.add);
-  const Matrix pre =
-      options.saved ? checked_saved(*options.saved, routes.num_rows, checked) : Matrix();
+  const Saved saved =
+      options.saved ? checked_saved(*options.saved, routes.num_rows, checked) : Saved();
   Arena arena = kCheck.scratch(scratch, scratch_bytes<ForwardLayout>(routes.num_rows, checked));
   const ForwardLayout layout(arena, routes.num_rows, checked);
 
@@ -99,20 +120,22 @@ void expert_mlp(const Device& device, ConstMatrix x, const Plan& plan, ConstMatr
                                     .weights = weights,
                                     .dtype = x.dtype,
                                     .out = layout.schedule});
-  run.gemm({.epilogue = Epilogue::kActivate,
+  layout.up.prepare(run);
+  layout.down.prepare(run);
+  run.gemm(layout.up.forward(run, {.epilogue = Epilogue::kActivate,
             .rows = x,
             .gathers = true,
             .linear = checked.up,
             .allows_tf32 = experts.up.allow_tf32,
             .out = layout.activated,
             .activation = checked.activation,
-            .pre = pre});
-  run.gemm({.epilogue = Epilogue::kLinear,
+            .pre = saved.pre}, options.saved ? saved.low : layout.up.low_inputs));
+  run.gemm(layout.down.forward(run, {.epilogue = Epilogue::kLinear,
             .rows = layout.activated,
             .linear = checked.down,
             .allows_tf32 = experts.down.allow_tf32,
             .out = layout.results,
-            .is_weighted = true});
+            .is_weighted = true}, layout.down.low_inputs));
   run.reduce({.rows = layout.results, .add = options.add.value_or(ConstMatrix()), .out = out},
              routes);
 }
@@ -133,9 +156,9 @@ void expert_mlp_backward(const Device& device, ConstMatrix grad, ConstMatrix x, 
     detail::checked_result(kCheck, "out.weights", *out.weights, out.weights->dtype, plan.num_tokens,
                            plan.k, "one per slot");
   }
-  detail::check_gradients(kCheck, "out.up", out.up, checked.up, checked.count);
-  detail::check_gradients(kCheck, "out.down", out.down, checked.down, checked.count);
-  const Matrix pre = checked_saved(saved, routes.num_rows, checked);
+  detail::check_gradients(kCheck, "out.up", out.up, checked.up, experts.up.lora, checked.count);
+  detail::check_gradients(kCheck, "out.down", out.down, checked.down, experts.down.lora, checked.count);
+  const auto [low, pre] = checked_saved(saved, routes.num_rows, checked);
   Arena arena = kCheck.scratch(scratch, scratch_bytes<BackwardLayout>(routes.num_rows, checked));
   const BackwardLayout layout(arena, routes.num_rows, checked);
 
@@ -143,21 +166,24 @@ void expert_mlp_backward(const Device& device, ConstMatrix grad, ConstMatrix x, 
                                     .offsets = plan.offsets.data(),
                                     .weights = weights,
                                     .dtype = x.dtype,
-                                    .sorts = out.up.weight || out.down.weight,
+                                    .sorts = wants_sums_of_rows(out.up) || wants_sums_of_rows(out.down),
                                     .out = layout.schedule});
-  const bool passes_activation = out.x || out.weights || out.up.weight || out.up.bias;
-  if (passes_activation || out.down.weight) {
-    run.gemm({.epilogue = Epilogue::kActivateBackward,
+  const bool passes_activation = out.x || out.weights || wants_sums_of_rows(out.up) || out.up.bias;
+  layout.up.prepare(run);
+  layout.down.prepare(run);
+  if (passes_activation || out.down.lora_a) layout.down.take_gradient(run, {grad, true});
+  if (passes_activation || wants_sums_of_rows(out.down)) {
+    run.gemm(layout.down.backward({.epilogue = Epilogue::kActivateBackward,
               .rows = grad,
               .gathers = true,
               .linear = checked.down.adjoint(),
               .allows_tf32 = experts.down.allow_tf32,
-              .out = out.down.weight ? layout.weighted : Matrix(),
+              .out = wants_sums_of_rows(out.down) ? layout.weighted : Matrix(),
               .activation = checked.activation,
               .pre = pre,
               .grad_pre = layout.grad_pre,
               .dots = layout.dots,
-              .skips_product = !passes_activation});
+              .skips_product = !passes_activation}));
   }
   if (out.weights && weights.rows * weights.cols > 0) {
     const detail::RoutingGradientJob job{layout.schedule,   routes,      layout.dots, grad,
@@ -166,14 +192,21 @@ void expert_mlp_backward(const Device& device, ConstMatrix grad, ConstMatrix x, 
   }
   run.weight_gradient(experts.down, out.down, grad, false, layout.weighted);
   run.bias_gradient(out.down, grad, true, true, layout.tile_sums);
+  layout.down.gradient_of_a(run, {layout.weighted}, out.down);
+  if (out.down.lora_b) layout.down.take_inputs(run, {layout.weighted}, layout.down.low_inputs);
+  layout.down.gradient_of_b(run, {grad, true}, layout.down.low_inputs, out.down);
+
   run.weight_gradient(experts.up, out.up, x, true, layout.grad_pre);
   run.bias_gradient(out.up, layout.grad_pre, false, false, layout.tile_sums);
+  if (out.x || out.up.lora_a) layout.up.take_gradient(run, {layout.grad_pre});
+  layout.up.gradient_of_b(run, {layout.grad_pre}, low, out.up);
+  layout.up.gradient_of_a(run, {x, true}, out.up);
   if (!out.x) return;
-  run.gemm({.epilogue = Epilogue::kLinear,
+  run.gemm(layout.up.backward({.epilogue = Epilogue::kLinear,
             .rows = layout.grad_pre,
             .linear = checked.up.adjoint(),
             .allows_tf32 = experts.up.allow_tf32,
-            .out = layout.grad_rows});
+            .out = layout.grad_rows}));
   run.reduce({.rows = layout.grad_rows, .out = *out.x}, routes);
 }
 

@@ -28,6 +28,7 @@ class Call {
         routes_(detail::checked_routes(kCheck, plan, num_experts)),
         offsets_(plan.offsets.data()),
         allows_tf32_(given.allow_tf32) {
+    if (given.lora) kCheck.fail("the weight has a LoRA, which only expert_mlp and decode take");
     kCheck.input("rows", rows);
     kCheck.shape("rows", rows, routes_.num_rows, linear.inputs(), "to match the plan and weight");
   }
@@ -99,7 +100,7 @@ void grouped_linear_backward(const Device& device, ConstMatrix grad, ConstMatrix
                            "like rows");
     kCheck.apart("grad_rows", *grad_rows, "grad", grad);
   }
-  detail::check_gradients(kCheck, "grad_linear", grad_linear, call.linear, call.num_experts);
+  detail::check_gradients(kCheck, "grad_linear", grad_linear, call.linear, std::nullopt, call.num_experts);
   const Layout layout = call.lay_out(scratch);
   const detail::Passes run(device, call.schedule(layout, grad_linear.weight.has_value()));
   run.weight_gradient(linear, grad_linear, grad, false, rows);

@@ -15,8 +15,10 @@ class Passes {
     std::visit([&](const auto& on) { backend::schedule(on, job); }, device_);
   }
 
-  void gemm(GemmJob job) const {
+  /// Without `by_token`, a gather reads each row itself, and leaves padding out.
+  void gemm(GemmJob job, bool by_token = true) const {
     job.schedule = schedule_;
+    if (!by_token) job.schedule.tokens = schedule_.own_rows;
     const bool is_for_weights = job.epilogue == Epilogue::kWeightGradient;
     if (job.width() == 0 || (is_for_weights ? job.rows.cols : schedule_.num_rows) == 0) return;
     std::visit([&](const auto& on) { backend::gemm(on, job); }, device_);
@@ -42,6 +44,13 @@ class Passes {
     if (!out.bias || grad.cols == 0) return;
     const SegmentSumsJob job{schedule_, grad, gathers, is_weighted, tile_sums, *out.bias};
     std::visit([&](const auto& on) { backend::segment_sums(on, job); }, device_);
+  }
+
+  void copy_factor(CopyFactorJob job) const {
+    if (job.out.rows * job.out.cols == 0) return;
+    if (job.out.row_stride < job.out.col_stride)  // kernels write along the rows
+      job = {job.num_experts, transpose(job.in), transpose(job.out)};
+    std::visit([&](const auto& on) { backend::copy_factor(on, job); }, device_);
   }
 
   void reduce(const ReduceJob& job, const Routes& routes) const {

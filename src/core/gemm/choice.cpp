@@ -11,9 +11,11 @@ namespace {
 
 /// Slots per expert, on average, up to which streaming wins. See docs/performance.md.
 constexpr int64_t kStreamedOnGpu = 2;
+constexpr int64_t kStreamedPackedOnGpu = 12;
 constexpr int64_t kStreamedOnCpu = 8;
 /// The stream kernel groups the slots by comparing every pair.
 constexpr int64_t kMostStreamedSlots = 512;
+constexpr int64_t kMostStreamedPackedSlots = 1024;
 
 /// What F.grouped_mm does in one launch.
 bool suits_torch(const LayerShape& shape) {
@@ -34,6 +36,19 @@ bool suits_tma(const ConstMatrix& matrix, int64_t expert_stride = 0) {
   constexpr int64_t kMostStride = int64_t{1} << 38;
   return is_aligned(matrix, expert_stride) && matrix.stride >= matrix.cols &&
          expert_stride < kMostStride;
+}
+
+bool has_aligned_weight(const Linear& linear) {
+  if (!linear.packed.is_present) return is_aligned(linear.weight, linear.expert_stride);
+  return linear.packed.is_regular && size_of(linear.weight.dtype) == 2;
+}
+
+/// The copy engine cannot give all experts the same weight.
+bool weight_suits_tma(const Linear& linear, int32_t num_experts) {
+  const Packed& packed = linear.packed;
+  const int64_t expert_stride = packed.is_present ? packed.expert_stride : linear.expert_stride;
+  return has_aligned_weight(linear) && (expert_stride != 0 || num_experts == 1) &&
+         suits_tma(packed.is_present ? packed.codes : linear.weight, expert_stride);
 }
 
 }  // namespace
@@ -67,13 +82,15 @@ GemmOverride gemm_override() {
 LayerPath choose_path(const LayerShape& shape, const std::optional<DeviceInfo>& gpu,
                       GemmOverride choice) {
   const int64_t streamed =
-      std::min(kMostStreamedSlots, (gpu ? kStreamedOnGpu : kStreamedOnCpu) * shape.num_experts);
+      gpu && shape.is_packed
+          ? std::min(kMostStreamedPackedSlots, kStreamedPackedOnGpu * shape.num_experts)
+          : std::min(kMostStreamedSlots, (gpu ? kStreamedOnGpu : kStreamedOnCpu) * shape.num_experts);
   // Data-centre Blackwell's tensor cores are far faster than mma.sync can drive them.
   const bool torch_is_faster = gpu && gpu->capability / 10 == 10;
   const bool wants_torch =
       choice == GemmOverride::kTorch || (choice == GemmOverride::kAuto && torch_is_faster);
   return {.most_streamed_slots = shape.dtype == DType::kFloat64 ? -1 : streamed,
-          .uses_torch = wants_torch && suits_torch(shape)};
+          .uses_torch = wants_torch && !shape.is_packed && suits_torch(shape)};
 }
 
 LayerPath layer_path(const Device& device, const LayerShape& shape) {
@@ -86,23 +103,27 @@ bool has_aligned_operands(const GemmJob& job) {
   const bool splits_rows = job.linear.transposed && job.sums_per_column() == 2 &&
                            job.activation.layout == Activation::Layout::kHalves;
   return is_aligned(job.rows) && is_aligned(job.right) &&
-         is_aligned(job.linear.weight, job.linear.expert_stride) &&
+         has_aligned_weight(job.linear) && is_aligned(job.low_rows) && has_aligned_weight(job.low_linear) &&
          (!splits_rows || job.width() * size_of(job.dtype()) % 16 == 0);
+}
+
+bool is_narrow(const GemmJob& job) {
+  const bool is_plain = job.epilogue == Epilogue::kLinear || job.epilogue == Epilogue::kWeightGradient;
+  return is_plain && job.width() <= kNarrowColumns && !job.transposes_out &&
+         !job.linear.packed.is_present;
 }
 
 GemmKernel choose_kernel(const GemmJob& job, const DeviceInfo& gpu, GemmOverride choice) {
   const Linear& linear = job.linear;
   const bool is_for_weights = job.epilogue == Epilogue::kWeightGradient;
-  const bool repeats_weights =
-      !is_for_weights && linear.expert_stride == 0 && job.schedule.num_experts > 1;
   const bool fits = size_of(job.dtype()) == 2 && job.rows.rows > 0 && job.rows.cols > 0 &&
-                    job.schedule.num_rows > 0 && job.width() % 8 == 0 && !repeats_weights &&
+                    job.schedule.num_rows > 0 && job.width() % 8 == 0 &&
                     job.gathers == (job.epilogue != Epilogue::kLinear) && is_aligned(linear.bias) &&
                     (job.gathers ? is_aligned(job.rows) : suits_tma(job.rows)) &&
-                    suits_tma(linear.weight, linear.expert_stride) && suits_tma(job.right) &&
+                    (is_for_weights || weight_suits_tma(linear, job.schedule.num_experts)) && suits_tma(job.right) && suits_tma(job.low_rows) && suits_tma(job.low_linear.weight, job.low_linear.expert_stride) &&
                     suits_tma(job.out, job.out_stride) && suits_tma(job.pre) &&
                     suits_tma(job.grad_pre);
-  return fits && gpu.runs_sm90_gemms && choice != GemmOverride::kPortable ? GemmKernel::kSm90
+  return fits && !is_narrow(job) && gpu.runs_sm90_gemms && choice != GemmOverride::kPortable ? GemmKernel::kSm90
                                                                           : GemmKernel::kPortable;
 }
 

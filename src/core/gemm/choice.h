@@ -26,6 +26,11 @@ enum class GemmKernel : uint8_t { kPortable, kSm90 };
 /// It does not look at the number of rows, so a token's bits do not depend on its batch.
 GemmKernel choose_kernel(const GemmJob& job, const DeviceInfo& gpu, GemmOverride choice);
 
+constexpr int kNarrowColumns = 64;
+/// Whether it is like a LoRA's products, whose time is that of reading their rows. Wide tiles would
+/// spend longer on zeros.
+bool is_narrow(const GemmJob& job);
+
 /// Whether every row of the GEMM's two operands is made of aligned 16-byte vectors.
 bool has_aligned_operands(const GemmJob& job);
 

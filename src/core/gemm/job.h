@@ -12,7 +12,7 @@ namespace tokenyard::detail {
 /// What becomes of the sums before their one rounding. In the first three, the sums are
 /// `linear`'s outputs for each of an expert's rows, bias included.
 enum class Epilogue : uint8_t {
-  /// out = the sums, times the row's routing weight if `is_weighted`.
+  /// out = the sums, times the row's routing weight if `is_weighted`, and otherwise times `scale`.
   kLinear,
   /// out = activation(sums), and `pre`, if present, gets the sums.
   kActivate,
@@ -36,7 +36,13 @@ struct GemmJob {
   bool allows_tf32 = false;
   Matrix out = {};
 
+  /// A second stretch of depth, whose products join the sums: [R, r] rows, which are never gathered,
+  /// times a dense map that is transposed as `linear` is.
+  ConstMatrix low_rows = {};
+  Linear low_linear = {};
+
   bool is_weighted = false;
+  float scale = 1;
 
   Activation activation = {};
   Matrix pre = {};
@@ -61,6 +67,10 @@ struct GemmJob {
   /// The depth of the first three forms.
   [[nodiscard]] TOKENYARD_INLINE int32_t depth() const {
     return skips_product ? 0 : static_cast<int32_t>(rows.cols);
+  }
+
+  [[nodiscard]] TOKENYARD_INLINE int32_t low_depth() const {
+    return skips_product ? 0 : static_cast<int32_t>(low_rows.cols);
   }
 
   /// How many sums make one column of the result.

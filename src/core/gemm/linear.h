@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "core/common.h"
+#include "core/formats/packed.h"
 
 namespace tokenyard::detail {
 
@@ -12,6 +13,8 @@ struct Linear {
   int64_t expert_stride = 0;
   bool transposed = false;
   ConstMatrix bias;
+  /// If present, `weight` has no data. Only an adjoint is then transposed.
+  Packed packed = {};
 
   [[nodiscard]] TOKENYARD_INLINE int64_t inputs() const {
     return transposed ? weight.rows : weight.cols;
@@ -27,7 +30,7 @@ struct Linear {
   }
 
   /// The map from this one's outputs' gradients to its inputs'.
-  [[nodiscard]] Linear adjoint() const { return {weight, expert_stride, !transposed, {}}; }
+  [[nodiscard]] Linear adjoint() const { return {weight, expert_stride, !transposed, {}, packed}; }
 };
 
 }  // namespace tokenyard::detail

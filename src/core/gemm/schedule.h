@@ -34,6 +34,7 @@ struct Schedule {
   Segment* longest_first = nullptr;  // [E], in any order if there are very many
   Segment* tiles = nullptr;          // [num_tiles] the segment that each one is part of
   int32_t* tokens = nullptr;         // [R] the row that a gather reads, or -1 for padding
+  int32_t* own_rows = nullptr;       // [R] the row itself, or -1; only with `longest_first`
   void* weights = nullptr;           // [R] routing weights, in the dtype of the sums
 
   Schedule() = default;
@@ -48,6 +49,7 @@ struct Schedule {
         longest_first(arena.take<Segment>(experts)),
         tiles(arena.take<Segment>(most_tiles)),
         tokens(arena.take<int32_t>(rows)),
+        own_rows(arena.take<int32_t>(rows)),
         weights(arena.take<std::byte>(rows * size_of(sum_dtype(dtype)))) {}
 };
 
@@ -71,6 +73,7 @@ struct ScheduleJob {
   TOKENYARD_INLINE void record_row(int32_t row, WeightAt weight_at) const {
     const int32_t slot = routes.is_padding(row) ? -1 : routes.sources[row];
     out.tokens[row] = slot < 0 ? -1 : by_token ? slot / routes.k : row;
+    if (sorts) out.own_rows[row] = slot < 0 ? -1 : row;
     if (!by_token) return;
     const double weight = slot < 0 ? 0 : weight_at(slot / routes.k, slot % routes.k);
     if (dtype == DType::kFloat64) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/experts/lora_jobs.h"
 #include "core/gemm/linear.h"
 #include "tokenyard/activation.h"
 
@@ -37,7 +38,11 @@ struct StreamJob {
   bool is_first;
   int32_t* rows;
   Group* groups;
+  /// Of rank 0 if there is none. `low` is scratch for each slot's scale * input a'.
+  LoRA lora;
+  float* low;
 
+  [[nodiscard]] TOKENYARD_INLINE bool has_lora() const { return lora.a.rows > 0; }
   [[nodiscard]] TOKENYARD_INLINE int32_t num_slots() const {
     return static_cast<int32_t>(out.rows);
   }

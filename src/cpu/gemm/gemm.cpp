@@ -8,6 +8,7 @@
 
 #include "core/backend.h"
 #include "core/gemm/tile_order.h"
+#include "cpu/formats/decode.h"
 #include "cpu/gemm/strip.h"
 #include "cpu/runtime/pages.h"
 #include "cpu/runtime/parallel.h"
@@ -41,11 +42,14 @@ class TileMultiplier {
         Run{has_halves ? tile.col : int64_t{tile.col} * job_.sums_per_column(), 0,
             has_halves ? lines / 2 : lines},
         Run{int64_t{job_.width()} + tile.col, lines / 2, has_halves ? lines / 2 : 0}};
-    for (int32_t first = 0; first < job_.depth(); first += kDepthStep) {
-      const int depth = lesser(job_.depth() - first, kDepthStep);
-      widen_rows(tile, first, depth);
-      for (const Run& run : runs) widen_weights(job_.linear.of(tile.expert), run, first, depth);
-      multiply(lines, tile.end - tile.begin, depth, job_.linear.transposed);
+    for (const Stretch& stretch : {Stretch{job_.rows, job_.gathers, job_.linear, job_.depth()},
+                                   Stretch{job_.low_rows, false, job_.low_linear, job_.low_depth()}}) {
+      for (int32_t first = 0; first < stretch.depth; first += kDepthStep) {
+        const int depth = lesser(stretch.depth - first, kDepthStep);
+        widen_rows(stretch, tile, first, depth);
+        for (const Run& run : runs) widen_weights(stretch.linear, tile.expert, run, first, depth);
+        multiply(lines, tile.end - tile.begin, depth, stretch.linear.transposed);
+      }
     }
     for (const Run& run : runs) add_bias(tile, run);
     for (int32_t row = tile.begin; row < tile.end; ++row) finish(tile, row);
@@ -56,6 +60,13 @@ class TileMultiplier {
     int64_t output;
     int line;
     int count;
+  };
+
+  struct Stretch {
+    const ConstMatrix& rows;
+    bool gathers;
+    const Linear& linear;
+    int32_t depth;
   };
 
   void multiply(int lines, int width, int depth, bool lines_are_adjacent) {
@@ -71,34 +82,43 @@ class TileMultiplier {
   }
 
   /// Padding reads as zeros.
-  void read_row(int32_t row, int64_t col, S* out, int count) const {
-    const int32_t source = job_.source(row);
+  void read_row(const ConstMatrix& rows, int32_t source, int64_t col, S* out, int count) const {
     if (source < 0) {
       std::fill_n(out, count, 0);
     } else {
-      converter_.read(address_of(job_.rows, source, col), out, count);
+      converter_.read(address_of(rows, source, col), out, count);
     }
   }
 
-  void widen_rows(const GemmTile& tile, int32_t first, int depth) {
+  void widen_rows(const Stretch& stretch, const GemmTile& tile, int32_t first, int depth) {
     std::array<S, kDepthStep> values;
     for (int32_t row = tile.begin; row < tile.end; ++row) {
-      read_row(row, first, values.data(), depth);
+      read_row(stretch.rows, stretch.gathers ? job_.source(row) : row, first, values.data(), depth);
       for (int k = 0; k < depth; ++k) vectors_[k * kStride + row - tile.begin] = values[k];
     }
   }
 
-  void widen_weights(const ConstMatrix& weight, const Run& run, int32_t first, int depth) {
-    if (job_.linear.transposed) {
-      for (int k = 0; run.count > 0 && k < depth; ++k) {
-        converter_.read(address_of(weight, first + k, run.output),
-                        &scalars_[k * kStride + run.line], run.count);
-      }
+  /// Some values of a row of the weight, as it is stored.
+  void read_weights(const Linear& linear, int32_t expert, int64_t row, int64_t col, S* out, int count) const {
+    if (!linear.packed.is_present)
+      return converter_.read(address_of(linear.of(expert), row, col), out, count);
+    if constexpr (std::is_same_v<S, float>) {
+      decode_row(linear.packed, expert, static_cast<int32_t>(row), static_cast<int32_t>(col), count,
+                 out);
+      if (converter_.dtype == DType::kFloat32) return;
+      std::array<uint16_t, kTileSums> rounded;
+      converter_.write(out, rounded.data(), count);
+      converter_.read(rounded.data(), out, count);
+    }
+  }
+
+  void widen_weights(const Linear& linear, int32_t expert, const Run& run, int32_t first, int depth) {
+    if (linear.transposed) {
+      for (int k = 0; run.count > 0 && k < depth; ++k)
+        read_weights(linear, expert, first + k, run.output, &scalars_[k * kStride + run.line], run.count);
     } else {
-      for (int i = 0; i < run.count; ++i) {
-        converter_.read(address_of(weight, run.output + i, first),
-                        &scalars_[(run.line + i) * kDepthStep], depth);
-      }
+      for (int i = 0; i < run.count; ++i)
+        read_weights(linear, expert, run.output + i, first, &scalars_[(run.line + i) * kDepthStep], depth);
     }
   }
 
@@ -116,7 +136,7 @@ class TileMultiplier {
     const int count = strip_.count();
     switch (job_.epilogue) {
       case Epilogue::kLinear: {
-        const S weight = job_.is_weighted ? job_.template weight<S>(row) : 1;
+        const S weight = job_.is_weighted ? job_.template weight<S>(row) : job_.scale;
         for (int i = 0; i < count; ++i) strip_.gate[i] = sum(i) * weight;
         break;
       }
@@ -170,7 +190,7 @@ class TileMultiplier {
     for (int32_t first = tile.begin; first < tile.end; first += kDepthStep) {
       const int depth = lesser(tile.end - first, kDepthStep);
       for (int k = 0; k < depth; ++k) {
-        read_row(first + k, tile.row, rows + k * kStride, of_rows);
+        read_row(job_.rows, job_.source(first + k), tile.row, rows + k * kStride, of_rows);
         converter_.read(address_of(job_.right, first + k, tile.col), right + k * kStride, of_right);
       }
       multiply(lines, width, depth, true);

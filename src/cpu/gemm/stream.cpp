@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/backend.h"
+#include "cpu/formats/decode.h"
 #include "cpu/runtime/convert.h"
 #include "cpu/runtime/isa.h"
 #include "cpu/runtime/parallel.h"
@@ -43,6 +44,35 @@ void list_groups(const StreamJob& job) {
   }
   for (int32_t slot = 0; slot < job.num_slots(); ++slot)
     job.rows[slot] = job.expert(slot) < 0 ? -1 : slot;
+}
+
+/// A row of a factor times value_at(column), in eight chains.
+template <class ValueAt>
+float dot_with_row(const ConstFactor& factor, int32_t expert, int64_t row, ValueAt value_at) {
+  std::array<float, 8> sums{};
+  visit_float(factor.dtype, [&]<class T>(T) {
+    const T* values = static_cast<const T*>(factor.data) + place_in(factor, expert, row, 0);
+    for (int64_t first = 0; first < factor.cols; first += sums.size()) {
+      for (int64_t i = 0; i < std::ssize(sums) && first + i < factor.cols; ++i)
+        sums[i] += static_cast<float>(widen(values[(first + i) * factor.col_stride])) * value_at(first + i);
+    }
+  });
+  return std::accumulate(sums.begin(), sums.end(), 0.0F);
+}
+
+/// Fills job.low.
+void take_down_to_rank(const Cpu& device, const StreamJob& job) {
+  const ConstFactor& a = job.lora.a;
+  visit_float(job.in.dtype, [&]<class T>(T) {
+    for_each(device, job.num_slots() * a.rows, a.cols, [&](int64_t i) {
+      const auto slot = static_cast<int32_t>(i / a.rows);
+      if (job.expert(slot) < 0) return;
+      const T* in = row_of<T>(job.in, slot / job.slots_per_row);
+      job.low[i] = job.lora.scale * dot_with_row(a, job.expert(slot), i % a.rows, [&](int64_t col) {
+                     return static_cast<float>(widen(in[col]));
+                   });
+    });
+  });
 }
 
 class TileMultiplier {
@@ -90,11 +120,53 @@ class TileMultiplier {
       args.in[member] = address_of(job_.in, group.slots[member] / job_.slots_per_row);
       args.out[member] = &sums_[member][place];
     }
-    (job_.linear.transposed ? kernels_.multiply_transposed : kernels_.multiply)(args);
+    if (job_.linear.packed.is_present) {
+      multiply_packed(args, group.expert, static_cast<int32_t>(output));
+    } else {
+      (job_.linear.transposed ? kernels_.multiply_transposed : kernels_.multiply)(args);
+    }
+    for (int member = 0; job_.has_lora() && member < members(group); ++member) {
+      const float* low = job_.low + group.slots[member] * job_.lora.a.rows;
+      for (int i = 0; i < count; ++i) {
+        args.out[member][i] +=
+            dot_with_row(job_.lora.b, group.expert, output + i, [&](int64_t r) { return low[r]; });
+      }
+    }
     if (job_.linear.bias.data == nullptr) return;
     kernels_.to_floats(address_of(job_.linear.bias, group.expert, output), up_.data(), count);
     for (int member = 0; member < members(group); ++member) {
       for (int i = 0; i < count; ++i) args.out[member][i] += up_[i];
+    }
+  }
+
+  /// Decodes a few rows at a time into L1, and multiplies them there.
+  void multiply_packed(const simd::StreamArgs& whole, int32_t expert, int32_t first_output) const {
+    constexpr int kRows = 4;
+    constexpr int kDepth = 512;
+    alignas(64) float weights[kRows][kDepth];
+    alignas(64) float inputs[kGroupSlots][kDepth];
+    float sums[kGroupSlots][kRows];
+    simd::StreamArgs part{weights, kDepth, 0, 0, whole.count, {}, {}};
+    for (int32_t col = 0; col < whole.depth; col += kDepth) {
+      part.depth = lesser<int64_t>(whole.depth - col, kDepth);
+      for (int i = 0; i < whole.count; ++i) {
+        kernels_.to_floats(static_cast<const char*>(whole.in[i]) + col * size_of(job_.in.dtype),
+                           inputs[i], part.depth);
+        part.in[i] = inputs[i];
+        part.out[i] = sums[i];
+      }
+      for (int first = 0; first < whole.outputs; first += kRows) {
+        part.outputs = lesser(whole.outputs - first, kRows);
+        for (int r = 0; r < part.outputs; ++r) {
+          decode_row(job_.linear.packed, expert, first_output + first + r, col,
+                     static_cast<int>(part.depth), weights[r]);
+        }
+        isa_.rows(DType::kFloat32).multiply(part);
+        for (int i = 0; i < whole.count; ++i) {
+          for (int r = 0; r < part.outputs; ++r)
+            whole.out[i][first + r] = sums[i][r] + (col > 0 ? whole.out[i][first + r] : 0);
+        }
+      }
     }
   }
 
@@ -112,6 +184,7 @@ class TileMultiplier {
 void backend::stream(const Cpu& device, const StreamJob& job) {
   const cpu::Isa& isa = cpu::isa();
   if (job.is_first) cpu::list_groups(job);
+  if (job.has_lora()) cpu::take_down_to_rank(device, job);
   const std::span groups(job.groups,
                          std::count_if(job.groups, job.groups + job.most_groups(),
                                        [](const Group& group) { return group.expert >= 0; }));

@@ -2,6 +2,7 @@
 
 #include "cpu/simd/activation.h"
 #include "cpu/simd/floats.h"
+#include "cpu/simd/formats.h"
 #include "cpu/simd/fp8.h"
 #include "cpu/simd/panels.h"
 #include "cpu/simd/rows.h"
@@ -31,6 +32,7 @@ constexpr Kernels kKernels{
     .scores = {softmax, sigmoids, sqrt_softplus},
     .make_keys = make_keys,
     .top_k = top_k,
+    .decode_runs = {decode_runs<Fp8Codes>, decode_runs<Mxfp4Codes>, decode_runs<Int4Codes>},
     .multiply_panels = {multiply_panels<float, Floats>, multiply_panels<double, Doubles>},
     .activate = activate,
     .activate_backward = activate_backward,

@@ -61,6 +61,17 @@ struct PanelArgs {
   int depth;
 };
 
+/// Runs of 32 packed weights, each with a scale and a zero.
+struct RunArgs {
+  static constexpr int kMostRuns = 16;
+
+  const uint8_t* codes;
+  float* out;
+  int count;
+  float factors[kMostRuns];
+  int32_t zeros[kMostRuns];
+};
+
 /// For rows of one float type.
 struct RowKernels {
   void (*sum)(const SumArgs& args);
@@ -97,6 +108,7 @@ struct Kernels {
   /// count + 1 and `ids` for k + 1.
   void (*top_k)(const uint32_t* keys, int count, int k, int32_t* scratch, int32_t* ids);
 
+  void (*decode_runs[3])(const RunArgs& args);  // in the order of WeightFormat
   void (*multiply_panels[2])(const PanelArgs& args);  // float, double
   /// Overwrites `gate` with the activation.
   void (*activate)(const Activation& activation, float* gate, const float* up, int count);

@@ -67,7 +67,7 @@ using ScanShape = ReduceShape<2, 1, 1>;
 constexpr int kSetSize = 8192;
 /// Ids read by all blocks together, above which sorting first is faster.
 constexpr int64_t kScanMaxReads = 8 << 20;
-/// The most that one block may have to read, which takes it about 50 us...
+/// The most that one block may have to read, which takes it about 100 us...
 constexpr int64_t kScanMaxBlockBytes = 2 << 20;
 /// ...unless there are so few rows that no scratch is asked for.
 constexpr int kScanAlwaysRows = 512;

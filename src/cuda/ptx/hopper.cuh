@@ -93,6 +93,9 @@ __device__ __forceinline__ void sync_warpgroup(int group) {
   asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");
 }
 
+/// For the two warpgroups that multiply.
+__device__ __forceinline__ void sync_multipliers() { asm volatile("bar.sync 3, 256;" ::: "memory"); }
+
 /// True in one lane. The whole warp must call it.
 __device__ __forceinline__ bool elect() {
   uint32_t is_elected;

@@ -63,6 +63,12 @@ __device__ __forceinline__ uint4 load_streaming(const uint4* address) {
   return value;
 }
 
+/// Tells the compiler that the address is global, where it cannot see that.
+template <class T>
+__device__ __forceinline__ T load_global(const T* address) {
+  return __ldca(address);
+}
+
 // The whole warp must make each of these calls together.
 __device__ __forceinline__ uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
 
@@ -163,6 +169,42 @@ __device__ __forceinline__ uint32_t narrow_pair(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   }
   return word;
+}
+
+/// a * b + c on pairs of a 16-bit type, rounded once.
+template <class T>
+__device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
+/// Each nibble of `choices` picks one of the eight bytes, or with its top bit that byte's sign.
+__device__ __forceinline__ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choices) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(choices));
+  return low;
+}
+
+/// (value & mask) | bits. With two constants, the compiler would spend two instructions on it.
+__device__ __forceinline__ uint32_t masked_or(uint32_t value, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(bits));
+  return value;
+}
+
+/// Whether halves_of_e4m3 is one instruction.
+#if __CUDA_ARCH__ >= 890
+constexpr bool kConvertsE4m3 = true;
+#else
+constexpr bool kConvertsE4m3 = false;
+#endif
+
+/// The two low bytes.
+__device__ __forceinline__ uint32_t halves_of_e4m3(uint32_t codes) {
+  const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(codes), __NV_E4M3);
+  return pair.x | uint32_t{pair.y} << 16;
 }
 
 /// Rounds two values to e4m3, to nearest even and saturating. NaN becomes 0x7f.

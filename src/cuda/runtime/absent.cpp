@@ -40,8 +40,11 @@ void backend::schedule(const Cuda&, const ScheduleJob&) { refuse(); }
 void backend::gemm(const Cuda&, const GemmJob&) { refuse(); }
 void backend::segment_sums(const Cuda&, const SegmentSumsJob&) { refuse(); }
 void backend::routing_gradient(const Cuda&, const RoutingGradientJob&) { refuse(); }
+void backend::copy_factor(const Cuda&, const CopyFactorJob&) { refuse(); }
 void backend::zero_padding(const Cuda&, const Routes&, const Matrix&) { refuse(); }
 void backend::stream(const Cuda&, const StreamJob&) { refuse(); }
+void backend::quantize(const Cuda&, const QuantizeJob&) { refuse(); }
+void backend::dequantize(const Cuda&, const Packed&, const Matrix&) { refuse(); }
 size_t backend::cumsum_bytes(const Cuda&, int64_t, int64_t) { refuse(); }
 void backend::cumsum(const Cuda&, const CumsumJob&, Arena) { refuse(); }
 void backend::plan_from_seats(const Cuda&, const SeatsJob&) { refuse(); }

@@ -10,6 +10,7 @@
 #include <vector>
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): CUDA's names
+#define __grid_constant__
 #define __global__
 #define __device__
 #define __forceinline__ inline

@@ -7,6 +7,7 @@ import tiny_models
 import tokenyard
 from helpers import DEVICES, assert_close
 from tokenyard import hf
+from tokenyard.hf._gates import activation_of
 
 tokenyard.hf.register()
 
@@ -24,7 +25,7 @@ def assert_agrees_with_eager(name, change=lambda module: None):
         change(module)
     for a, b in zip(*map(results, models), strict=True):
         assert_close(a, b, 1e-4)
-    return [hf._activation_of(module) for module in tiny_models.experts_modules(models[0])]
+    return [activation_of(module) for module in tiny_models.experts_modules(models[0])]
 
 
 # Their gates cap both factors with a tanh, which no Activation does.

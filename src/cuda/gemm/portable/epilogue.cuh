@@ -39,7 +39,7 @@ struct RowFacts {
     const bool is_backward = job.epilogue == Epilogue::kActivateBackward;
     const int32_t row = tile.begin + static_cast<int32_t>(threadIdx.x);
     if (threadIdx.x >= kTileRows || row >= tile.end) return;
-    weights[threadIdx.x] = job.is_weighted || is_backward ? job.weight<Sum<T>>(row) : 1;
+    weights[threadIdx.x] = job.is_weighted || is_backward ? job.weight<Sum<T>>(row) : job.scale;
     if (!is_backward) return;
     is_live[threadIdx.x] = job.source(row) >= 0;
     const PreColumns pre(job.activation.layout, job.width(), tile.col, columns);
@@ -64,12 +64,13 @@ class SlabFinisher {
   }
 
   /// `first` is the slab's first row in the tile, and `line` its first column.
+  template <bool kIsLinear>
   __device__ void finish(const GemmTile& tile, const RowFacts<T>& facts, int first,
                          int line) const {
     const int rows = lesser(tile.end - tile.begin - first, kSlabRows);
     const int32_t row = tile.begin + first;
     const int64_t col = tile.col + line / job_.sums_per_column();
-    switch (job_.epilogue) {
+    switch (kIsLinear ? Epilogue::kLinear : job_.epilogue) {
       case Epilogue::kLinear:
         return scale(tile.expert, row, rows, col, facts.weights + first);
       case Epilogue::kActivate:

@@ -10,6 +10,7 @@
 #include "core/gemm/choice.h"
 #include "cuda/gemm/kernels.h"
 #include "cuda/gemm/portable/epilogue.cuh"
+#include "cuda/gemm/portable/packed_stage.cuh"
 #include "cuda/runtime/launch.cuh"
 
 namespace tokenyard::detail::cuda::portable {
@@ -35,13 +36,17 @@ struct Config {
                          DepthLoader<T, Of, Shape::kThreads, kAligned, kGathers>>;
   using LoadA = Loader<A, kForm == Form::kGathersLeft>;
   using LoadB = Loader<B, kForm == Form::kGathersRight>;
+  static constexpr bool kIsNarrow = kAligned && Shape::kColumns == kNarrowColumns;
+  static constexpr bool kTakesPacked = !kIsNarrow && (sizeof(T) == 2 || (sizeof(T) == 4 && !kAligned));
+  using DecodeB = std::conditional_t<kAligned, RunLoader<T, B, Shape::kThreads>,
+                                     PlainPackedLoader<T, B, Shape::kThreads>>;
 };
 
 /// Runs the pipeline over `steps` stages. Copies go on past the end, where they write zeros,
 /// because a branch would keep them from mingling with the products.
-template <class C, bool kAllLive>
+template <class C, bool kAllLive, class LoadB>
 __device__ __forceinline__ void multiply(typename C::Sums& sums, typename C::LoadA& a,
-                                         typename C::LoadB& b, int steps) {
+                                         LoadB& b, int steps) {
   constexpr int kStages = C::Blocks::kStages;
   constexpr int kStageBytes = C::Blocks::kStageBytes;
   const auto next = [](int stage) {
@@ -51,7 +56,7 @@ __device__ __forceinline__ void multiply(typename C::Sums& sums, typename C::Loa
   // A stage's copies are cut into `parts`.
   const auto copy = [&](int part, int parts) {
     constexpr int kOfA = C::LoadA::Own::kCount;
-    constexpr int kCopies = kOfA + C::LoadB::Own::kCount;
+    constexpr int kCopies = kOfA + LoadB::Own::kCount;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       if (i * parts / kCopies != part) continue;
@@ -147,29 +152,42 @@ __device__ __forceinline__ void multiply_rows(const GemmJob& job, const GemmTile
   using T = typename C::Element;
   __shared__ RowFacts<T> facts;
   facts.load(job, tile, C::Blocks::kColumns);
-  typename C::LoadA a(job.rows, job.depth(), [&](int line) {
-    return tile.begin + line < tile.end ? job.source(tile.begin + line) : -1;
-  });
-  auto b = [&] {
-    using Loader = typename C::LoadB;
-    const ConstMatrix weight = job.linear.of(tile.expert);
-    const auto outputs = [&](int line) { return outputs_of_line(job, tile, line); };
-    if constexpr (C::B::kDepthIsContiguous) {
-      return Loader(weight, job.depth(),
-                    [&](int line) { return outputs(line).count > 0 ? outputs(line).first : -1; });
-    } else {
-      return Loader(weight, 0, job.depth(), nullptr, outputs);
-    }
-  }();
+  const auto outputs = [&](int line) { return outputs_of_line(job, tile, line); };
   typename C::Sums sums(tile.end - tile.begin);
-  const int steps = (job.depth() + C::kDepth - 1) / C::kDepth;
-  if (sizeof(T) == 2 && tile.end - tile.begin > kTileRows - kSlabRows) {
-    multiply<C, true>(sums, a, b, steps);
-  } else {
-    multiply<C, false>(sums, a, b, steps);
+#pragma unroll 1
+  for (int stretch = 0; stretch < (job.low_depth() > 0 ? 2 : 1); ++stretch) {
+    const bool is_low = stretch == 1;
+    const Linear& linear = is_low ? job.low_linear : job.linear;
+    const int32_t depth = is_low ? job.low_depth() : job.depth();
+    const int steps = (depth + C::kDepth - 1) / C::kDepth;
+    typename C::LoadA a(is_low ? job.low_rows : job.rows, depth, [&](int line) {
+      const int32_t row = tile.begin + line;
+      return row >= tile.end ? -1 : is_low ? row : job.source(row);
+    });
+    if (linear.packed.is_present) {
+      if constexpr (C::kTakesPacked) {
+        typename C::DecodeB b(job.linear.packed, tile.expert, outputs);
+        multiply<C, false>(sums, a, b, steps);
+      }
+      continue;
+    }
+    auto b = [&] {
+      using Loader = typename C::LoadB;
+      if constexpr (C::B::kDepthIsContiguous) {
+        return Loader(linear.of(tile.expert), depth,
+                      [&](int line) { return outputs(line).count > 0 ? outputs(line).first : -1; });
+      } else {
+        return Loader(linear.of(tile.expert), 0, depth, nullptr, outputs);
+      }
+    }();
+    if (sizeof(T) == 2 && !C::kIsNarrow && tile.end - tile.begin > kTileRows - kSlabRows) {
+      multiply<C, true>(sums, a, b, steps);
+    } else {
+      multiply<C, false>(sums, a, b, steps);
+    }
   }
   for_each_slab<C>(job, sums, [&](const SlabFinisher<T>& finisher, int row) {
-    finisher.finish(tile, facts, row, C::Blocks::column());
+    finisher.template finish<C::kIsNarrow>(tile, facts, row, C::Blocks::column());
   });
 }
 
@@ -195,7 +213,7 @@ __device__ __forceinline__ void multiply_along_rows(const GemmJob& job, const Ge
 
 template <class C>
 __global__ void __launch_bounds__(C::Blocks::kThreads, C::Blocks::kBlocksPerSm)
-    gemm_kernel(GemmJob job, TileOrder order) {
+    gemm_kernel(const __grid_constant__ GemmJob job, TileOrder order) {
   await_inputs();
   if (blockIdx.x >= order.count(job.schedule)) return;
   const GemmTile tile = order.tile(job.schedule, blockIdx.x);
@@ -217,7 +235,7 @@ void launch_gemm(const Cuda& device, GemmJob job) {
         device, order.most(job.schedule), block, job, order);
   };
   if (job.transposes_out) {
-    run.template operator()<Form::kGathersRight>();
+    if constexpr (!kAligned || Shape::kColumns != kNarrowColumns) run.template operator()<Form::kGathersRight>();
   } else if (job.epilogue == Epilogue::kWeightGradient) {
     run.template operator()<Form::kGathersLeft>();
   } else if (job.linear.transposed) {
@@ -230,6 +248,8 @@ void launch_gemm(const Cuda& device, GemmJob job) {
 /// Two blocks share a multiprocessor, so that one multiplies while the other starts or finishes.
 /// Wider tiles and deeper steps were no faster on an H100.
 using HalfShape = Shape<2, 2, 64, 4, 2>;
+/// Three blocks share a multiprocessor, to keep as many rows in flight as they can.
+using NarrowShape = Shape<4, 1, 128, 3, 3>;
 /// Every scheduler has a warp in each row of the tile, so a tile with few rows ends sooner.
 using FloatShape = Shape<2, 4, 64, 3, 1>;
 /// For float64, whose sums take twice the registers, and for unaligned operands.
@@ -238,6 +258,7 @@ using PlainShape = Shape<8, 1, 128, 3, 1>;
 template <class T>
 void launch_half_gemm(const Cuda& device, const GemmJob& job) {
   if (!has_aligned_operands(job)) return launch_gemm<T, PlainShape, false>(device, job);
+  if (is_narrow(job)) return launch_gemm<T, NarrowShape, true>(device, job);
   launch_gemm<T, HalfShape, true>(device, job);
 }
 

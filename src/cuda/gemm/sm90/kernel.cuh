@@ -22,30 +22,33 @@ constexpr int kLoaderRegisters = kEpilogue == Epilogue::kWeightGradient ? 72 : 5
 template <Epilogue kEpilogue>
 constexpr int kMultiplierRegisters = (504 - kLoaderRegisters<kEpilogue>) / 2;
 
-template <class T, Epilogue kEpilogue, bool kAcrossB>
+template <class T, Epilogue kEpilogue, bool kAcrossB, bool kIsPacked = false>
 __global__ void __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ Maps maps, const __grid_constant__ Launch launch) {
   const int warp = uniform(static_cast<int>(threadIdx.x / kWarp));
-  if (const Turn turn{threadIdx.x}; threadIdx.x < kStages) {
-    turn.full().init(kEpilogue == Epilogue::kLinear ? kGroupThreads / kWarp : 1 + kGroupThreads);
+  using OwnLoader = Loader<T, kEpilogue, kAcrossB, kIsPacked>;
+  if (kIsPacked && threadIdx.x < kLoadingWarps * kMostCodeSlots) {
+    for (const uint64_t& barrier : shared().code_barriers[threadIdx.x])
+      Barrier{shared_address(&barrier)}.init(1);
+  }
+  if (const Turn<kIsPacked> turn{threadIdx.x}; threadIdx.x < turn.kRing) {
+    turn.full().init(OwnLoader::kArrivals);
     turn.empty().init(kMultiplyingWarps * kCluster);
     turn.empty_here().init(kMultiplyingWarps * kWarp);
   }
-  if (threadIdx.x < Claims::kSlots) {
-    Claims::barrier(threadIdx.x).init(1);
-    fence_for_async();
-  }
+  if (threadIdx.x < Claims::kSlots) Claims::barrier(threadIdx.x).init(1);
+  if (warp == 0) fence_for_async();
   if (threadIdx.x == kWarp) prefetch_map(maps.b);
   __syncthreads();
   sync_cluster();
   await_inputs();
   if (warp < kGroupThreads / kWarp) {
     set_registers<kLoaderRegisters<kEpilogue>, false>();
-    Loader<T, kEpilogue, kAcrossB>(maps, launch, warp).run();
+    OwnLoader(maps, launch, warp).run();
     sync_cluster();  // the partner may still be arriving at this block's barriers
   } else {
     set_registers<kMultiplierRegisters<kEpilogue>, true>();
-    Multiplier<T, kEpilogue, kAcrossB>(maps, launch, warp - kGroupThreads / kWarp).run();
+    Multiplier<T, kEpilogue, kAcrossB, kIsPacked>(maps, launch, warp - kGroupThreads / kWarp).run();
     sync_cluster();
   }
 }
@@ -61,7 +64,17 @@ void launch_gemm(const Cuda& device, const GemmJob& job) {
                                  device_info().multiprocessors / kCluster);
   const auto run = [&]<Epilogue kEpilogue>() {
     const Maps maps = maps_of(job);
-    if (kEpilogue == Epilogue::kWeightGradient || job.linear.transposed) {
+    if (job.linear.packed.is_present) {
+      // Only an adjoint is transposed, so these are all the forms that a packed weight meets.
+      if constexpr (kEpilogue == Epilogue::kLinear || kEpilogue == Epilogue::kActivateBackward) {
+        if (job.linear.transposed)
+          launch<gemm_kernel<T, kEpilogue, true, true>>(device, blocks, block, maps, arguments);
+      }
+      if constexpr (kEpilogue == Epilogue::kLinear || kEpilogue == Epilogue::kActivate) {
+        if (!job.linear.transposed)
+          launch<gemm_kernel<T, kEpilogue, false, true>>(device, blocks, block, maps, arguments);
+      }
+    } else if (kEpilogue == Epilogue::kWeightGradient || job.linear.transposed) {
       launch<gemm_kernel<T, kEpilogue, true>>(device, blocks, block, maps, arguments);
     } else if constexpr (kEpilogue != Epilogue::kWeightGradient) {
       launch<gemm_kernel<T, kEpilogue, false>>(device, blocks, block, maps, arguments);

@@ -10,12 +10,17 @@
 #include <cstdint>
 
 #include "cuda/gemm/sm90/claims.cuh"
+#include "cuda/gemm/sm90/codes.cuh"
 
 namespace tokenyard::detail::cuda::sm90 {
 
-template <class T, Epilogue kEpilogue, bool kAcrossB>
+template <class T, Epilogue kEpilogue, bool kAcrossB, bool kIsPacked>
 class Loader {
  public:
+  static constexpr bool kGathers = kEpilogue != Epilogue::kLinear;
+  /// What fills a stage; see end_stage().
+  static constexpr int kArrivals = kGathers ? kGroupThreads + 1 : kLoadingWarps;
+
   /// `warp` must be known to be the same in all lanes.
   __device__ Loader(const Maps& maps, const Launch& launch, int warp)
       : maps_(maps),
@@ -23,7 +28,8 @@ class Loader {
         job_(launch.job),
         warp_(warp),
         count_(uniform(order_.count(job_.schedule))),
-        claims_(job_.schedule.claimed, (count_ + 1) / kCluster) {}
+        claims_(job_.schedule.claimed, (count_ + 1) / kCluster),
+        codes_(maps, job_, turn_.base, warp) {}
 
   __device__ __forceinline__ void run() {
     for (uint32_t pair = Claims::first(); pair * kCluster < count_; pair = claims_.next()) {
@@ -46,7 +52,6 @@ class Loader {
   }
 
  private:
-  static constexpr bool kGathers = kEpilogue != Epilogue::kLinear;
   static constexpr int kPerVector = 8;
   /// The steps that an atomic's round trip takes.
   static constexpr int kClaimLead = 2;
@@ -78,16 +83,16 @@ class Loader {
     // Without gathers every warp arrives even so, or one could fall a whole lap behind.
     if (kGathers ? thread() == 0 : lane() == 0)
       turn_.full().arrive_expecting(warp_ == 0 ? bytes : 0);
-    ++turn_.count;
+    turn_.advance();
   }
 
   /// This warp's panel.
-  __device__ __forceinline__ void load_b(Corner at) const {
+  __device__ __forceinline__ void load_b(const CUtensorMap& map, Corner at) const {
     const SharedAddress to = turn_.b() + warp_ * kPanelBytes;
     if (!shares_) {
-      if (elect()) load_box(to, maps_.b, at, turn_.full());
+      if (elect()) load_box(to, map, at, turn_.full());
     } else if (warp_ % 2 == blockIdx.x % 2) {
-      if (elect()) load_box_for_pair(to, maps_.b, at, turn_.full());
+      if (elect()) load_box_for_pair(to, map, at, turn_.full());
     }
   }
 
@@ -99,38 +104,54 @@ class Loader {
   }
 
   __device__ __forceinline__ void load_rows(const GemmTile& tile) {
-    const int steps = (job_.depth() + kPanel - 1) / kPanel;
+    const int steps = (job_.depth() + kPanel - 1) / kPanel + (job_.low_depth() + kPanel - 1) / kPanel;
     const int panels = (tile.end - tile.begin + kPanel - 1) / kPanel;  // of A, that have rows
+    const int32_t output = TileOutputs(job_, tile).at(warp_ * kPanel);
+    if (kIsPacked && job_.depth() > 0) codes_.prefetch_scales(tile.expert, output);
     const int first_row = thread() / 8;
     const int col = thread() % 8 * kPerVector;
     const uint32_t place = swizzled(first_row, thread() % 8);
+    // Decoding takes some of our registers, so the eight lanes that share these rows then hold one each.
     int32_t tokens[kGathered];
 #pragma unroll
-    for (int i = 0; kGathers && i < kGathered; ++i) {
-      const int32_t row = tile.begin + first_row + 16 * i;
+    for (int i = 0; kGathers && i < (kIsPacked ? 1 : kGathered); ++i) {
+      const int32_t row = tile.begin + first_row + 16 * (kIsPacked ? lane() % 8 : i);
       tokens[i] = row < tile.end ? job_.schedule.tokens[row] : -1;
     }
-    const int32_t output = TileOutputs(job_, tile).at(warp_ * kPanel);
-    // The warps that have no panel of B to ask for in a pair take those of A.
-    const bool loads_a = !kGathers && warp_ % 2 != blockIdx.x % 2 && warp_ / 2 < panels;
     const T* column = row_of<T>(job_.rows, 0) + col;
+    const auto corner_of_b = [&](int32_t depth) {
+      return kAcrossB ? Corner{output, depth, tile.expert} : Corner{depth, output, tile.expert};
+    };
+    // The warps that have no panel of B to ask for in a pair take those of A.
+    const auto load_a = [&](const CUtensorMap& map, int32_t depth) {
+      if (warp_ % 2 != blockIdx.x % 2 && warp_ / 2 < panels && elect()) {
+        load_box(turn_.a() + warp_ / 2 * kPanelBytes, map,
+                 {depth, tile.begin + warp_ / 2 * kPanel, 0}, turn_.full());
+      }
+    };
 
     begin_tile(tile, steps);
 #pragma unroll 1
     for (int32_t depth = 0; depth < job_.depth(); depth += kPanel, column += kPanel) {
       begin_step();
-      load_b(kAcrossB ? Corner{output, depth, tile.expert} : Corner{depth, output, tile.expert});
-      if (loads_a && elect()) {
-        load_box(turn_.a() + warp_ / 2 * kPanelBytes, maps_.rows,
-                 {depth, tile.begin + warp_ / 2 * kPanel, 0}, turn_.full());
-      }
+      kIsPacked ? codes_.load_ahead(tile.expert, output, depth)
+                : load_b(maps_.b, corner_of_b(depth));
+      if (!kGathers) load_a(maps_.rows, depth);
 #pragma unroll
       for (int i = 0; kGathers && i < kGathered; ++i) {
         if (i == kGathered / 2 && panels < 2) break;
-        gather(turn_.a() + place + 16 * i * kRowBytes, column, tokens[i],
+        gather(turn_.a() + place + 16 * i * kRowBytes, column,
+               kIsPacked ? shuffle(tokens[0], lane() / 8 * 8 + i) : tokens[i],
                depth + col < job_.depth());
       }
-      end_stage(kBytesOfB + (kGathers ? 0 : panels * kPanelBytes));
+      end_stage((kIsPacked ? 0 : kBytesOfB) + (kGathers ? 0 : panels * kPanelBytes));
+    }
+#pragma unroll 1
+    for (int32_t depth = 0; depth < job_.low_depth(); depth += kPanel) {
+      begin_step();
+      load_b(maps_.low_b, corner_of_b(depth));
+      load_a(maps_.low_rows, depth);
+      end_stage(kBytesOfB + panels * kPanelBytes);
     }
     if constexpr (kEpilogue == Epilogue::kActivateBackward) load_pre(tile, panels);
   }
@@ -180,7 +201,7 @@ class Loader {
         for (int i = 1; i < kBatch; ++i) tokens[i - 1] = tokens[i];
         const bool is_whole = tile.end - top >= kPanel;
         begin_step();
-        is_whole ? load_b({tile.col + warp_ * kPanel, top, 0}) : copy_last_rows(tile, top);
+        is_whole ? load_b(maps_.b, {tile.col + warp_ * kPanel, top, 0}) : copy_last_rows(tile, top);
 #pragma unroll
         for (int i = 0; i < kGathered; ++i)
           gather(turn_.a() + place + 8 * i * kRowBytes, column, own[i], col < job_.rows.cols);
@@ -210,7 +231,8 @@ class Loader {
   int warp_;
   uint32_t count_;
   Claims claims_;
-  Turn turn_;
+  Turn<kIsPacked> turn_;
+  CodeLoader<kAcrossB> codes_;
   bool shares_ = false;
   int steps_to_claim_ = 0;
 };

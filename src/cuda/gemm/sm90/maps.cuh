@@ -12,9 +12,10 @@
 
 namespace tokenyard::detail::cuda::sm90 {
 
-/// `parts` matrices like `first`, in boxes of 64 columns. An absent matrix gets an empty map.
+/// `parts` matrices like `first`, of bytes, or of 16-bit values, which are swizzled. An absent
+/// matrix gets an empty map.
 inline CUtensorMap map_of(const ConstMatrix& first, int box_rows, int64_t parts = 1,
-                          int64_t part_stride = 0) {
+                          int64_t part_stride = 0, int64_t box_cols = kPanel) {
   // The driver is asked for this function, so that nothing links to its library.
   static const auto encode = [] {
     void* function = nullptr;
@@ -31,14 +32,15 @@ inline CUtensorMap map_of(const ConstMatrix& first, int box_rows, int64_t parts 
   if (first.data == nullptr) return map;
   const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   const std::array sizes{wide(first.cols), wide(first.rows), wide(parts)};
-  const std::array strides{wide(2 * first.stride),
-                           wide(2 * (parts > 1 ? part_stride : first.stride))};
-  const std::array<cuuint32_t, 3> box{kPanel, static_cast<cuuint32_t>(box_rows), 1};
+  const int64_t size = size_of(first.dtype);
+  const std::array strides{wide(size * first.stride),
+                           wide(size * (parts > 1 ? part_stride : first.stride))};
+  const std::array<cuuint32_t, 3> box{static_cast<cuuint32_t>(box_cols), static_cast<cuuint32_t>(box_rows), 1};
   const std::array<cuuint32_t, 3> steps{1, 1, 1};
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(first.data), sizes.data(),
+      encode(&map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(first.data), sizes.data(),
              strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             size == 1 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error(
@@ -55,6 +57,14 @@ inline CUtensorMap map_like_pre(const GemmJob& job, ConstMatrix matrix, int box_
   return map_of(matrix, box_rows, 2, matrix.cols);
 }
 
+/// A box is a panel, or its codes.
+inline CUtensorMap map_of_weight(const Linear& linear, int32_t experts) {
+  const Packed& packed = linear.packed;
+  if (!packed.is_present) return map_of(linear.weight, kPanel, experts, linear.expert_stride);
+  return map_of(packed.codes, kPanel, experts, packed.expert_stride,
+                kPanel * packed.bits / 8);
+}
+
 inline Maps maps_of(const GemmJob& job) {
   const int32_t experts = job.schedule.num_experts;
   if (job.epilogue == Epilogue::kWeightGradient) {
@@ -63,7 +73,9 @@ inline Maps maps_of(const GemmJob& job) {
   }
   const bool reads_pre = job.epilogue == Epilogue::kActivateBackward;
   return {.rows = map_of(job.gathers ? ConstMatrix() : job.rows, kPanel),
-          .b = map_of(job.linear.weight, kPanel, experts, job.linear.expert_stride),
+          .b = map_of_weight(job.linear, experts),
+          .low_rows = map_of(job.low_rows, kPanel),
+          .low_b = map_of_weight(job.low_linear, experts),
           .out = map_of(job.out, kPatchRows),
           .pre = map_like_pre(job, job.pre, reads_pre ? kPanel : kPatchRows),
           .grad_pre = map_like_pre(job, job.grad_pre, kPatchRows)};

@@ -4,11 +4,12 @@
 #include <cstdint>
 
 #include "cuda/gemm/quick_math.cuh"
+#include "cuda/gemm/sm90/codes.cuh"
 #include "cuda/gemm/sm90/outbox.cuh"
 
 namespace tokenyard::detail::cuda::sm90 {
 
-template <class T, Epilogue kEpilogue, bool kAcrossB>
+template <class T, Epilogue kEpilogue, bool kAcrossB, bool kIsPacked>
 class Multiplier {
  public:
   /// `warp` counts through both groups, and must be known to be the same in all lanes.
@@ -17,7 +18,8 @@ class Multiplier {
         job_(launch.job),
         group_(warp / 4),
         warp_(warp % 4),
-        outbox_(maps, job_, group_, warp_) {}
+        outbox_(maps, job_, group_, warp_),
+        code_turn_(turn_.base, warp / 2) {}
 
   __device__ __forceinline__ void run() {
     for (;;) {
@@ -27,12 +29,17 @@ class Multiplier {
       const bool has_rows = kIsGradient ? tile.row + group_ * kPanel < job_.rows.cols
                                         : tile.begin + group_ * kPanel < tile.end;
       if (!has_rows) {
-        skip(greater(steps, 1) + (kEpilogue == Epilogue::kActivateBackward ? 4 : 0));
+        const int stages = greater(steps, 1) + (kEpilogue == Epilogue::kActivateBackward ? 4 : 0);
+        with_decoder(tile, [&](auto decode) { skip(stages, decode); });
         continue;
       }
       const Rows rows = kIsGradient ? Rows{} : look_up_rows(tile);
       WarpgroupSums sums;
-      multiply(sums, steps);
+      if constexpr (kIsPacked) {  // ptxas cannot follow unset sums through a loop for each format
+#pragma unroll
+        for (float& sum : sums) sum = opaque(0.0F);
+      }
+      with_decoder(tile, [&](auto decode) { multiply(sums, steps, decode); });
       if constexpr (kEpilogue == Epilogue::kLinear || kEpilogue == Epilogue::kActivate) {
         if (job_.linear.bias.data != nullptr) add_bias(sums, tile);
       }
@@ -46,8 +53,11 @@ class Multiplier {
       } else {
         outbox_.hold(tile, tile.row + group_ * kPanel, [&](int i) { return sums[i]; });
       }
+      if (kHolds && !kKeeps) {
+        while (!outbox_.is_empty()) outbox_.send_next();
+      }
     }
-    while (kHolds && !outbox_.is_empty()) outbox_.send_next();
+    while (kKeeps && !outbox_.is_empty()) outbox_.send_next();
     await_stores();
   }
 
@@ -55,6 +65,8 @@ class Multiplier {
   using Layout = Activation::Layout;
   static constexpr bool kIsGradient = kEpilogue == Epilogue::kWeightGradient;
   static constexpr bool kHolds = kEpilogue != Epilogue::kActivateBackward;
+  /// Whether results wait in registers for the next tile's products. Decoding needs those registers.
+  static constexpr bool kKeeps = kHolds && !kIsPacked;
   static constexpr bool kMayLackDepth = kIsGradient || !kHolds;
 
   /// The warp's rows, and what a lane needs to know of its own two.
@@ -67,6 +79,7 @@ class Multiplier {
 
   [[nodiscard]] __device__ __forceinline__ Rows look_up_rows(const GemmTile& tile) const {
     Rows rows{tile.begin + group_ * kPanel + warp_ * kPatchRows, tile.end};
+    if (kEpilogue == Epilogue::kLinear) rows.weights[0] = rows.weights[1] = job_.scale;
     constexpr bool kIsBackward = kEpilogue == Epilogue::kActivateBackward;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -79,9 +92,27 @@ class Multiplier {
     return rows;
   }
 
-  __device__ __forceinline__ void skip(int stages) {
+  /// Calls visit(decode), where decode(step) fills the current stage's B if that is packed.
+  template <class Visit>
+  __device__ __forceinline__ void with_decoder(const GemmTile& tile, Visit visit) {
+    if constexpr (kIsPacked) {
+      const int steps = (job_.depth() + kPanel - 1) / kPanel;
+      visit_format(job_.linear.packed.format, [&](auto format) {
+        PanelDecoder<T, decltype(format), kAcrossB> decoder(job_, tile, code_turn_, 4 * group_ + warp_);
+        visit([&](int step) {
+          if (step < steps) [[likely]] decoder.decode(turn_.b());
+        });
+      });
+    } else {
+      visit([](int) {});
+    }
+  }
+
+  template <class Decode>
+  __device__ __forceinline__ void skip(int stages, Decode decode) {
 #pragma unroll 1
-    for (int i = 0; i < stages; ++i, ++turn_.count) {
+    for (int i = 0; i < stages; ++i, turn_.advance()) {
+      decode(i);
       turn_.await_full();
       __syncwarp();
       turn_.release();
@@ -110,15 +141,17 @@ class Multiplier {
   }
 
   /// One stage's products stay in flight while the next one's are started.
-  __device__ __forceinline__ void multiply(WarpgroupSums& sums, int steps) {
+  template <class Decode>
+  __device__ __forceinline__ void multiply(WarpgroupSums& sums, int steps, Decode decode) {
     constexpr int kStepOfA = (kIsGradient ? 16 * kRowBytes : 32) >> 4;
     constexpr int kStepOfB = (kAcrossB ? 16 * kRowBytes : 32) >> 4;
 #pragma unroll 1
-    for (int step = 0; step < greater(steps, 1); ++step, ++turn_.count) {
+    for (int step = 0; step < greater(steps, 1); ++step, turn_.advance()) {
+      decode(step);
       const uint64_t a = descriptor(turn_.a() + group_ * kPanelBytes);
       const uint64_t b = descriptor(turn_.b());
       turn_.await_full();
-      if (kEpilogue != Epilogue::kLinear) fence_for_async();  // A was copied by threads
+      if (kIsPacked || kEpilogue != Epilogue::kLinear) fence_for_async();  // threads wrote some
       begin_products();
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
@@ -127,7 +160,7 @@ class Multiplier {
       }
       commit_products();
       if (step > 0) turn_.previous().release();
-      while (kHolds && !outbox_.is_empty()) {
+      while (kKeeps && !outbox_.is_empty()) {
         outbox_.send_next();
         if (step + 1 < steps) break;
       }
@@ -138,7 +171,7 @@ class Multiplier {
     // Such a stage held only a ticket. Skipping its products would cost the loop its overlap.
     if (kMayLackDepth && steps == 0) {
 #pragma unroll
-      for (float& sum : sums) sum = opaque(0);
+      for (float& sum : sums) sum = opaque(0.0F);
     }
   }
 
@@ -225,7 +258,7 @@ class Multiplier {
 #pragma unroll 1
     for (int first = 0; first < 4; first += 2) {
 #pragma unroll
-      for (int p = 0; p < 2; ++p, ++turn_.count) {
+      for (int p = 0; p < 2; ++p, turn_.advance()) {
         const int32_t col = tile.col + (first + p) * kPanel;
         turn_.await_full();
         if (col < job_.width() && rows.first < rows.end)
@@ -311,8 +344,9 @@ class Multiplier {
   const GemmJob& job_;
   int group_;
   int warp_;
-  Turn turn_;
+  Turn<kIsPacked> turn_;
   Outbox<T, kEpilogue> outbox_;
+  CodeTurn code_turn_;
 };
 
 }  // namespace tokenyard::detail::cuda::sm90

@@ -15,6 +15,7 @@ namespace tokenyard::detail::cuda::sm90 {
 
 constexpr int kGroupThreads = 128;
 constexpr int kThreads = 3 * kGroupThreads;
+constexpr int kLoadingWarps = 4;
 constexpr int kMultiplyingWarps = 8;
 
 constexpr int kPanel = 64;
@@ -29,13 +30,18 @@ constexpr int kStageBytes = kBytesOfA + kBytesOfB;
 constexpr int kCluster = 2;
 /// As many as fit.
 constexpr int kStages = 4;
+/// With packed weights, the last stage's room holds codes instead.
+constexpr int kPackedStages = 3;
+constexpr int kMostCodeSlots = 6;
 static_assert(kTileRows == 2 * kPanel && kDotColumns == kPanel);
 
 /// The copy engine's views of a job's matrices. A part is an expert, or a half of the
 /// pre-activation.
 struct Maps {
   CUtensorMap rows;
-  CUtensorMap b;  // the weights, or `right`
+  CUtensorMap b;  // the weights or their codes, or `right`
+  CUtensorMap low_rows;
+  CUtensorMap low_b;
   CUtensorMap out;
   CUtensorMap pre;
   CUtensorMap grad_pre;
@@ -62,6 +68,8 @@ struct Shared {
   /// a ring of stages ahead of any that reads them.
   uint64_t has_claim[2 * kStages];
   uint32_t claims[2 * kStages];
+  /// For each slot of each panel's codes, that it is full and that it is empty.
+  uint64_t code_barriers[kLoadingWarps * kMostCodeSlots][2];
 };
 
 /// It starts on a multiple of 1,024 bytes, as the swizzle needs, because the kernel has no other.
@@ -82,13 +90,18 @@ __device__ __forceinline__ uint32_t swizzled(int row, int vector) {
 }
 
 /// A stage, for one of its uses.
+template <bool kIsPacked>
 struct Turn {
+  static constexpr int kRing = kIsPacked ? kPackedStages : kStages;
+  static_assert(kRing == 3 || kRing == 4);
+
+  /// With a ring of three, the slot is its low two bits, and 3 is left out.
   uint32_t count = 0;
   /// That of `Shared`. The compiler would otherwise read a special register for it at every use.
   SharedAddress base = uniform(shared_address(&shared()));
 
-  [[nodiscard]] __device__ uint32_t slot() const { return count % kStages; }
-  [[nodiscard]] __device__ uint32_t parity() const { return count / kStages % 2; }
+  [[nodiscard]] __device__ uint32_t slot() const { return count % 4; }
+  [[nodiscard]] __device__ uint32_t parity() const { return count / 4 % 2; }
   [[nodiscard]] __device__ SharedAddress a() const { return base + slot() * kStageBytes; }
   [[nodiscard]] __device__ SharedAddress b() const { return a() + kBytesOfA; }
   [[nodiscard]] __device__ Barrier full() const { return barrier(offsetof(Shared, full)); }
@@ -99,7 +112,8 @@ struct Turn {
   [[nodiscard]] __device__ Barrier barrier(uint32_t first) const {
     return {base + first + slot() * 8};
   }
-  [[nodiscard]] __device__ Turn previous() const { return {count - 1, base}; }
+  [[nodiscard]] __device__ Turn previous() const { return {count - (kRing == 3 && slot() == 0 ? 2 : 1), base}; }
+  __device__ __forceinline__ void advance() { count += kRing == 3 && slot() == 2 ? 2 : 1; }
 
   __device__ __forceinline__ void await_full() const { full().wait(parity()); }
   __device__ __forceinline__ void await_empty() const {

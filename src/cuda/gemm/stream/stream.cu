@@ -3,6 +3,9 @@
 #include "core/backend.h"
 #include "cuda/common/scalars.cuh"
 #include "cuda/gemm/quick_math.cuh"
+#include "cuda/gemm/stream/groups.cuh"
+#include "cuda/gemm/stream/low_rank.cuh"
+#include "cuda/gemm/stream/packed_sums.cuh"
 #include "cuda/gemm/stream/warp_sums.cuh"
 #include "cuda/runtime/launch.cuh"
 
@@ -10,72 +13,18 @@ namespace tokenyard::detail {
 namespace cuda {
 namespace {
 
-constexpr int kGroupingThreads = 512;
-
-/// One block lists the groups, in any order, and marks the spare entries. Every eighth slot of an
-/// expert leads one. `job.rows` holds the slots' experts meanwhile.
-__global__ void __launch_bounds__(kGroupingThreads) group_kernel(StreamJob job) {
-  __shared__ int32_t count;
-  const auto for_own = [](int32_t begin, int32_t end, auto visit) {
-    for (int64_t i = int64_t{begin} + threadIdx.x; i < end; i += kGroupingThreads)
-      visit(static_cast<int32_t>(i));
-    __syncthreads();
-  };
-  if (threadIdx.x == 0) count = 0;
-  await_inputs();
-  for_own(0, job.num_slots(), [&](int32_t slot) { job.rows[slot] = job.expert(slot); });
-  for_own(0, job.num_slots(), [&](int32_t slot) {
-    const int32_t expert = job.rows[slot];
-    int earlier = 0;
-#pragma unroll 16
-    for (int32_t other = 0; other < slot; ++other) earlier += job.rows[other] == expert ? 1 : 0;
-    if (expert < 0 || earlier % kGroupSlots != 0) return;
-    Group& group = job.groups[atomicAdd(&count, 1)];
-    group = {expert, {-1, -1, -1, -1, -1, -1, -1, -1}};
-    int size = 0;
-    for (int64_t first = slot; first < job.num_slots(); first += kWarp) {
-      uint32_t joining = 0;
-#pragma unroll
-      for (int i = 0; i < kWarp; ++i)
-        joining |= first + i < job.num_slots() && job.rows[first + i] == expert ? 1U << i : 0;
-      for (; joining != 0 && size < kGroupSlots; joining &= joining - 1)
-        group.slots[size++] = static_cast<int32_t>(first) + __ffs(static_cast<int>(joining)) - 1;
-    }
-  });
-  for_own(count, job.most_groups(), [&](int32_t spare) { job.groups[spare].expert = -1; });
-  for_own(0, job.num_slots(),
-          [&](int32_t slot) { job.rows[slot] = job.rows[slot] < 0 ? -1 : slot; });
-}
-
-/// With at most 32 slots, one warp finds the group that `slot` leads faster than a launch would.
-__device__ void find_group(const StreamJob& job, int32_t slot, Group& group) {
-  const int lane = static_cast<int>(threadIdx.x);
-  const int32_t own = lane < job.num_slots() ? job.expert(lane) : -1;
-  const int32_t expert = shuffle(own, slot);
-  const uint32_t same = ballot(own == expert);
-  const int earlier = __popc(same & ((1U << slot) - 1));
-  const int place = __popc(same & ((1U << lane) - 1)) - earlier;
-  if (lane < kGroupSlots) group.slots[lane] = -1;
-  __syncwarp();
-  if (own == expert && lane >= slot && place < kGroupSlots) group.slots[place] = lane;
-  if (lane == 0) group.expert = earlier % kGroupSlots == 0 ? expert : -1;
-  if (job.is_first && blockIdx.x == 0 && lane < job.num_slots())
-    job.rows[lane] = own < 0 ? -1 : lane;
-}
-
-TOKENYARD_INLINE bool lists_groups(const StreamJob& job) { return job.num_slots() > kWarp; }
-
 template <class T, class WarpSums>
-__global__ void __launch_bounds__(kStreamThreads, kStreamBlocksPerSm)
+__global__ void __launch_bounds__(kStreamThreads, WarpSums::kBlocksPerSm)
     stream_kernel(StreamJob job, uint32_t tiles) {
   __shared__ Group group;
   __shared__ float weights[kGroupSlots];
-  __shared__ float sums[kStreamWarps][kGroupSlots][WarpSums::kOutputs];
+  __shared__ float sums[WarpSums::kShares][kGroupSlots][WarpSums::kOutputs];
   const auto index = static_cast<int32_t>(blockIdx.x / tiles);
   const OutputRun tile(job, WarpSums::kOutputs, blockIdx.x % tiles);
   // The second product is launched only once the first has waited, so its groups and weights are
   // ready. It waits for its inputs when its first weights are on their way.
-  if (job.is_first) await_inputs();
+  // A LoRA's kernel has waited before either product, to the same effect.
+  if (job.is_first && !job.has_lora()) await_inputs();
   if (lists_groups(job)) {
     if (threadIdx.x == 0) group = job.groups[index];
   } else if (threadIdx.x < kWarp) {
@@ -84,6 +33,10 @@ __global__ void __launch_bounds__(kStreamThreads, kStreamBlocksPerSm)
   __syncthreads();
   if (group.expert < 0) return await_inputs();
 
+  if (job.has_lora() && threadIdx.x < WarpSums::kOutputs) {
+    const int64_t output = greater<int64_t>(tile.output(static_cast<int>(threadIdx.x)), 0);
+    prefetch_to_l2(address_of(elements_of(job.lora.b), 0, place_in(job.lora.b, group.expert, output, 0)));
+  }
   PendingFloat weight;
   const bool has_weight =
       !job.is_first && threadIdx.x < kGroupSlots && group.slots[threadIdx.x] >= 0;
@@ -91,17 +44,19 @@ __global__ void __launch_bounds__(kStreamThreads, kStreamBlocksPerSm)
     const auto k = static_cast<int32_t>(job.ids.cols);
     weight.load(job.weights, group.slots[threadIdx.x] / k, group.slots[threadIdx.x] % k);
   }
-  const Operands<T> in{job, tile, row_of<T>(job.linear.of(group.expert), 0), group.slots};
-  WarpSums::run(in, sums[in.warp]);
+  const Operands<T> in{job, tile, group.expert, row_of<T>(job.linear.of(group.expert), 0), group.slots};
+  WarpSums::run(in, sums);
   if (has_weight) weights[threadIdx.x] = weight.value(job.weights.dtype);
   await_inputs();  // a warp may have had no share of the depth
   __syncthreads();
+  if (job.has_lora()) add_low_rank(job, group, tile, sums[0]);
 
   const FormulasFor<T> formulas(job.activation);
   for (int i = static_cast<int>(threadIdx.x); i < kGroupSlots * tile.width; i += kStreamThreads) {
-    const int member = i / tile.width;
-    const int col = i % tile.width;
-    if (group.slots[member] < 0 || tile.first + col >= job.out.cols) continue;
+    const int member = job.is_gated() ? i / (WarpSums::kOutputs / 2) : i / WarpSums::kOutputs;
+    const int col = i - member * tile.width;
+    if (group.slots[member] < 0) break;
+    if (tile.first + col >= job.out.cols) continue;
     const auto total = [&](int place) {
       float sum = job.linear.bias.data != nullptr
                       ? widen(row_of<T>(job.linear.bias, group.expert)[tile.output(place)])
@@ -129,18 +84,35 @@ void launch_stream(const Cuda& device, const StreamJob& job) {
       job, static_cast<uint32_t>(tiles));
 }
 
+/// A few slots make few blocks, which each need more in flight. With many, a short depth needs wide
+/// tiles, to pay for a block's start and end.
+template <class T, class Format>
+void launch_packed(const Cuda& device, const StreamJob& job) {
+  constexpr int kShortDepth = 1024;
+  if (!lists_groups(job))
+    return launch_stream<T, PackedSums<T, Format, 2, Format::kBits == 4 ? 3 : 2>>(device, job);
+  if (job.in.cols <= kShortDepth) return launch_stream<T, PackedSums<T, Format, 4, 1>>(device, job);
+  launch_stream<T, PackedSums<T, Format, 2, 2>>(device, job);
+}
+
 }  // namespace
 }  // namespace cuda
 
 void backend::stream(const Cuda& device, const StreamJob& job) {
   using namespace cuda;
-  if (job.is_first && lists_groups(job)) launch<group_kernel>(device, 1, kGroupingThreads, job);
+  if (job.is_first && lists_groups(job)) list_groups(device, job);
+  launch<low_rank_kernel>(device, job.num_slots() * job.lora.a.rows, kLowRankThreads, job);
   visit_float(job.in.dtype, [&](auto type) {
     using T = decltype(type);
-    const bool is_aligned = is_vectorised(job.in) && is_vectorised(job.linear.weight) &&
+    const Packed& packed = job.linear.packed;
+    const bool is_aligned = !packed.is_present && is_vectorised(job.in) && is_vectorised(job.linear.weight) &&
                             job.linear.expert_stride % kPerVector<T> == 0 &&
                             (!job.linear.transposed || job.out.cols % kPerVector<T> == 0);
     if constexpr (sizeof(T) == 2) {
+      if (packed.is_regular && is_vectorised(job.in)) {
+        return visit_format(packed.format,
+                            [&](auto format) { launch_packed<T, decltype(format)>(device, job); });
+      }
       if (is_aligned && job.linear.transposed)
         return launch_stream<T, ColumnMajorSums<T>>(device, job);
       if (is_aligned) return launch_stream<T, RowMajorSums<T>>(device, job);

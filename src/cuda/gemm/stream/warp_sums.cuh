@@ -9,6 +9,7 @@
 
 #include "core/gemm/stream_job.h"
 #include "cuda/common/columns.cuh"
+#include "cuda/formats/decode.cuh"
 
 namespace tokenyard::detail::cuda {
 
@@ -22,6 +23,7 @@ template <class T>
 struct Operands {
   const StreamJob& job;
   const OutputRun& tile;
+  int32_t expert;
   const T* weight;
   const int32_t* slots;  // the group's, then -1
   int row = static_cast<int>(threadIdx.x % kWarp / 4);
@@ -58,9 +60,12 @@ __device__ __forceinline__ uint4 stream_if(bool wanted, const T* base, int64_t o
 /// expects, but its input's holds the same ones, so the sum is the same.
 template <class T>
 struct RowMajorSums {
+  static constexpr int kShares = kStreamWarps;
+  static constexpr int kBlocksPerSm = kStreamBlocksPerSm;
   static constexpr int kOutputs = 32;
 
-  __device__ static void run(const Operands<T>& in, float (&out)[kGroupSlots][kOutputs]) {
+  __device__ static void run(const Operands<T>& in, float (&all)[kShares][kGroupSlots][kOutputs]) {
+    auto& out = all[in.warp];
     constexpr int kRows = kOutputs / 8;
     constexpr int kStep = kStreamVectors * 32;
     const T* x = in.input(in.row);
@@ -103,9 +108,12 @@ struct RowMajorSums {
 /// and regroups them into pairs of depths.
 template <class T>
 struct ColumnMajorSums {
+  static constexpr int kShares = kStreamWarps;
+  static constexpr int kBlocksPerSm = kStreamBlocksPerSm;
   static constexpr int kOutputs = 64;
 
-  __device__ static void run(const Operands<T>& in, float (&out)[kGroupSlots][kOutputs]) {
+  __device__ static void run(const Operands<T>& in, float (&all)[kShares][kGroupSlots][kOutputs]) {
+    auto& out = all[in.warp];
     constexpr int kStep = kStreamVectors * 16;
     const T* x = in.input(in.row);
     const T* weights = in.weights(in.row * 8);
@@ -154,9 +162,12 @@ struct ColumnMajorSums {
 /// weights.
 template <class T, bool kAligned>
 struct PlainSums {
+  static constexpr int kShares = kStreamWarps;
+  static constexpr int kBlocksPerSm = kStreamBlocksPerSm;
   static constexpr int kOutputs = 32;
 
-  __device__ static void run(const Operands<T>& in, float (&out)[kGroupSlots][kOutputs]) {
+  __device__ static void run(const Operands<T>& in, float (&all)[kShares][kGroupSlots][kOutputs]) {
+    auto& out = all[in.warp];
     constexpr int kRows = kOutputs / 8;
     const T* weights[kRows];
     const T* x[kGroupSlots];
@@ -170,9 +181,12 @@ struct PlainSums {
     for (int64_t at = in.warp * 16 + in.quarter * 4; at < in.depth(); at += kStreamWarps * 16) {
       Wide<float> a[kRows];
 #pragma unroll
-      for (int r = 0; r < kRows; ++r)
-        a[r] = load_four(weights[r], at, in.job.linear.transposed ? in.job.linear.weight.stride : 1,
-                         in.depth());
+      for (int r = 0; r < kRows; ++r) {
+        const Linear& linear = in.job.linear;
+        a[r] = !kAligned && linear.packed.is_present
+                   ? decode_four(linear.packed, in.expert, in.tile.output(in.row + 8 * r), at)
+                   : load_four(weights[r], at, linear.transposed ? linear.weight.stride : 1, in.depth());
+      }
 #pragma unroll
       for (int member = 0; member < kGroupSlots; ++member) {
         if (x[member] == nullptr) break;
@@ -193,6 +207,15 @@ struct PlainSums {
   }
 
  private:
+  __device__ static Wide<float> decode_four(const Packed& packed, int32_t expert,
+                                                         int64_t row, int64_t col) {
+    T values[4];
+    decode_plainly(packed, expert, row, col, values);
+    Wide<float> wide;
+    for (int i = 0; i < 4; ++i) wide.values[i] = widen(values[i]);
+    return wide;
+  }
+
   __device__ static Wide<float> load_four(const T* base, int64_t at, int64_t stride, int depth) {
     if constexpr (kAligned) {
       return Wide<float>(load_if<uint4>(true, base, at));

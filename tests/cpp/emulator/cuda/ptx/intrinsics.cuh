@@ -29,6 +29,10 @@ inline int32_t peek(const int32_t* address) { return *address; }
 
 inline uint4 load_streaming(const uint4* address) { return *address; }
 inline uint4 load_last_use(const uint4* address) { return *address; }
+template <class T>
+T load_global(const T* address) {
+  return *address;
+}
 inline void store_held(float* address, float value) { *address = value; }
 inline void store_streaming(uint4* address, uint4 value) { *address = value; }
 
@@ -109,6 +113,32 @@ template <class T>
 uint32_t narrow_pair(float low, float high) {
   return narrow<T>(low).bits | uint32_t{narrow<T>(high).bits} << 16;
 }
+
+template <class T>
+uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto of = [&](int shift) {
+    const auto half = [&](uint32_t word) { return widen(T{static_cast<uint16_t>(word >> shift)}); };
+    return std::fma(half(a), half(b), half(c));
+  };
+  return narrow_pair<T>(of(0), of(16));
+}
+
+inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choices) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i, choices >>= 4) {
+    const auto byte = static_cast<uint8_t>((uint64_t{high} << 32 | low) >> (choices & 7) * 8);
+    word |= ((choices & 8) == 0 ? byte : byte / 128 * 255U) << 8 * i;
+  }
+  return word;
+}
+
+inline uint32_t masked_or(uint32_t value, uint32_t mask, uint32_t bits) {
+  return (value & mask) | bits;
+}
+
+/// As on Ampere, whose way would otherwise go untested.
+constexpr bool kConvertsE4m3 = false;
+uint32_t halves_of_e4m3(uint32_t codes);
 
 inline uint32_t to_e4m3_pair(float low, float high) {
   return test::to_e4m3(low) | test::to_e4m3(high) << 8;

@@ -1,0 +1,1 @@
+"""Packed expert weights."""

@@ -1,0 +1,256 @@
+"""QuantizedWeight and quantize."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
+
+from tokenyard._formats.formats import (
+    FORMATS,
+    Block,
+    FormatName,
+    check_parts,
+    checked_block,
+    format_named,
+    grid_of,
+)
+from tokenyard._runtime import checks
+from tokenyard._runtime.operator import bind
+
+_aten = torch.ops.aten
+_quantize = bind("quantize", lambda *arguments: None)
+_dequantize = bind("dequantize", lambda *arguments: None)
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+# Values that `quantize` packs at a time. It copies them if their rows are not dense.
+_CHUNK = 1 << 26
+
+
+class _Facts(NamedTuple):
+    """All of a QuantizedWeight but its tensors."""
+
+    format: FormatName
+    block: Block
+    dtype: torch.dtype
+    is_transposed: bool = False
+
+
+class QuantizedWeight(Tensor):
+    """Frozen expert weights `[E, out, in]`, held in 8 or 4 bits as checkpoints publish them.
+
+    It stands wherever `w_up`, `w_down` or `grouped_linear`'s weight does, and takes the tokens'
+    dtype there. It can be a parameter, be moved, copied and saved, and be sliced by expert. Any
+    other operation raises TypeError, so that nothing is unpacked unawares.
+
+    Args:
+        format: "fp8", "mxfp4" or "int4".
+        codes: float8_e4m3fn `[E, out, in]`, or in four bits uint8 `[E, out, in / 2]` with the low
+            nibble first. They are not copied if their rows are dense.
+        scales: one for each block. fp8 takes floats or e8m0, mxfp4 e8m0, and int4 floats. e8m0 is
+            uint8 or float8_e8m0fnu.
+        zeros: for int4, uint8 shaped like `scales`. None stands for 8.
+        block: the (outputs, inputs) that share a scale: by default (128, 128) for fp8, and
+            otherwise (1, 32). The last block each way may be short.
+
+    >>> codes = torch.full((1, 1, 16), 0x9A, dtype=torch.uint8)
+    >>> weight = QuantizedWeight("int4", codes, torch.full((1, 1, 1), 0.5))
+    >>> weight.shape, weight.dequantize(torch.float32)[0, 0, :2].tolist()
+    (torch.Size([1, 1, 32]), [1.0, 0.5])
+    """
+
+    __module__ = "tokenyard"  # which pickles record
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    format: FormatName
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+    block: Block
+    _is_transposed: bool
+
+    def __new__(
+        cls,
+        format: FormatName,
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None = None,
+        *,
+        block: Block | None = None,
+    ) -> "QuantizedWeight":
+        format_named("QuantizedWeight", format)
+        block = checked_block("QuantizedWeight", format, block)
+        check_parts(format, codes, scales, zeros, block)
+        return assemble(
+            _Facts(format, block, torch.bfloat16),
+            codes.detach() if codes.stride(2) == 1 else codes.detach().contiguous(),
+            scales.detach().contiguous(),
+            None if zeros is None else zeros.contiguous(),
+        )
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        """`__new__` has done it all."""
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The values as a plain tensor: rounded to float32, and then to `dtype` or its own."""
+        dtype = self.dtype if dtype is None else dtype
+        checks.one_of("dequantize", "dtype", dtype, _DTYPES)
+        out = self.codes.new_empty(_stored_shape(self.format, self.codes), dtype=dtype)
+        _dequantize(out, self.codes, self.scales, self.zeros, packing_of(self))
+        return out.mT if self._is_transposed else out
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"QuantizedWeight({self.format!r}, shape={list(self.shape)}, block={self.block}, "
+            f"device={str(self.device)!r})"
+        )
+
+    def _facts(self) -> _Facts:
+        return _Facts(self.format, self.block, self.dtype, self._is_transposed)
+
+    def _mapped(self, change: Callable[[Tensor], Tensor], **facts: Any) -> "QuantizedWeight":
+        zeros = None if self.zeros is None else change(self.zeros)
+        changed = self._facts()._replace(**facts)
+        return assemble(changed, change(self.codes), change(self.scales), zeros)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return ["codes", "scales"] + ["zeros"] * (self.zeros is not None), tuple(self._facts())
+
+    @staticmethod
+    def __tensor_unflatten__(
+        parts: dict[str, Tensor], facts: tuple[Any, ...], size: Any, stride: Any
+    ) -> "QuantizedWeight":
+        return assemble(_Facts(*facts), parts["codes"], parts["scales"], parts.get("zeros"))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        rule, kwargs = _RULES.get(op), kwargs or {}
+        result = rule(*args, **kwargs) if rule and isinstance(args[0], cls) else None
+        if result is None:
+            raise TypeError(
+                f"a QuantizedWeight does not support this use of {op}. It is frozen, and only "
+                "tokenyard's expert layer multiplies it. Call .dequantize(dtype) for a plain tensor, "
+                "or tokenyard.hf.patch(model) if PEFT has asked for this."
+            )
+        return return_and_correct_aliasing(op, args, kwargs, result)
+
+
+def _stored_shape(format: str, codes: Tensor) -> tuple[int, int, int]:
+    return codes.shape[0], codes.shape[1], codes.shape[2] * FORMATS[format].per_byte
+
+
+def assemble(facts: _Facts, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> QuantizedWeight:
+    """From parts that are known to fit."""
+    experts, outputs, inputs = _stored_shape(facts.format, codes)
+    order = -1 if facts.is_transposed else 1
+    weight: QuantizedWeight = Tensor._make_wrapper_subclass(
+        QuantizedWeight,
+        (experts, *(outputs, inputs)[::order]),
+        strides=(outputs * inputs, *(inputs, 1)[::order]),
+        dtype=facts.dtype,
+        device=codes.device,
+    )
+    weight.format, weight.block, _, weight._is_transposed = facts
+    weight.codes, weight.scales, weight.zeros = codes, scales, zeros
+    return weight
+
+
+def packing_of(weight: QuantizedWeight) -> list[int]:
+    """The format and the block, as the operators take them."""
+    return [list(FORMATS).index(weight.format), *weight.block]
+
+
+def _moved(weight: QuantizedWeight, **options: Any) -> QuantizedWeight | None:
+    dtype = options.get("dtype") or weight.dtype
+    where = {name: options[name] for name in ("device", "non_blocking") if name in options}
+    return weight._mapped(lambda t: t.to(**where), dtype=dtype) if dtype in _DTYPES else None
+
+
+def _permuted(weight: QuantizedWeight, dims: list[int]) -> QuantizedWeight | None:
+    first, second, _ = (dim % 3 for dim in dims)
+    is_transposed = weight._is_transposed != (second == 2)
+    return weight._mapped(Tensor.detach, is_transposed=is_transposed) if first == 0 else None
+
+
+def _transposed(weight: QuantizedWeight, first: int, second: int) -> QuantizedWeight | None:
+    dims = [0, 1, 2]
+    dims[first], dims[second] = dims[second], dims[first]
+    return _permuted(weight, dims)
+
+
+def _sliced(weight: QuantizedWeight, dim: int = 0, *bounds: Any) -> QuantizedWeight | None:
+    return weight._mapped(lambda t: _aten.slice.Tensor(t, 0, *bounds)) if dim % 3 == 0 else None
+
+
+def _copied(weight: QuantizedWeight, other: Tensor, non_blocking: bool = False) -> Tensor | None:
+    if not isinstance(other, QuantizedWeight):
+        return None
+
+    def layout(w: QuantizedWeight) -> tuple[Any, ...]:
+        return w.format, w.shape, w.block, w.scales.dtype, w.zeros is None, w._is_transposed
+
+    if layout(weight) != layout(other):
+        raise ValueError(f"cannot copy {other!r} into {weight!r}, which is packed otherwise")
+    for name in weight.__tensor_flatten__()[0]:
+        getattr(weight, name).copy_(getattr(other, name), non_blocking)
+    return weight
+
+
+# A rule gives None for a use that it does not support.
+_RULES: dict[Any, Callable[..., Tensor | None]] = {
+    _aten.detach.default: lambda weight: weight._mapped(Tensor.detach),
+    _aten.alias.default: lambda weight: weight._mapped(Tensor.detach),
+    _aten.clone.default: lambda weight, **options: weight._mapped(Tensor.clone),
+    _aten._to_copy.default: _moved,
+    # Under inference mode, `to` arrives as it was called.
+    _aten.to.dtype_layout: _moved,
+    _aten.to.dtype: lambda weight, dtype, *rest: _moved(weight, dtype=dtype),
+    _aten.to.device: lambda weight, to, dtype, *rest: _moved(weight, device=to, dtype=dtype),
+    _aten.mT.default: lambda weight: _transposed(weight, 1, 2),
+    _aten.transpose.int: _transposed,
+    _aten.permute.default: _permuted,
+    _aten.slice.Tensor: _sliced,
+    _aten.copy_.default: _copied,
+}
+torch.serialization.add_safe_globals([QuantizedWeight])
+
+
+def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) -> QuantizedWeight:
+    """Packs `[E, out, in]` floats. Each block gets a scale that fits it, and in int4 a zero.
+
+    Each value then takes its nearest code, the same on every device. It refuses NaN and infinity,
+    and so waits for the device. `format` and `block` are as in `QuantizedWeight`.
+
+    >>> quantize(torch.randn(4, 16, 64), "mxfp4").codes.shape
+    torch.Size([4, 16, 32])
+    """
+    op = "quantize"
+    traits = format_named(op, format)
+    block = checked_block(op, format, block)
+    checks.dimensions(op, "weight", weight, "E", "out", "in")
+    if isinstance(weight, QuantizedWeight):
+        raise TypeError(f"{op}: weight is packed already. Call .dequantize(dtype) first")
+    checks.one_of(op, "weight's dtype", weight.dtype, _DTYPES)
+    experts, outputs, inputs = weight.shape
+    if inputs % traits.per_byte != 0:
+        raise ValueError(f"{op}: {format} needs an even number of inputs, but weight has {inputs}")
+    weight, grid = weight.detach(), grid_of(weight.shape, block)
+    packed = assemble(
+        _Facts(format, block, weight.dtype),
+        weight.new_empty(experts, outputs, inputs // traits.per_byte, dtype=traits.codes),
+        weight.new_empty(grid, dtype=traits.fitted_scales),
+        weight.new_empty(grid, dtype=torch.uint8) if traits.has_zeros else None,
+    )
+    step = max(1, _CHUNK // max(1, outputs * inputs))
+    for first in range(0, experts, step):
+        part = packed._mapped(lambda t, first=first: t[first : first + step])  # type: ignore[misc]
+        _quantize(
+            weight[first : first + step], part.codes, part.scales, part.zeros, packing_of(part)
+        )
+    is_nan = packed.scales == 255 if packed.scales.dtype == torch.uint8 else packed.scales.isnan()
+    if not weight.is_meta and is_nan.any():
+        expert = int(is_nan.flatten(1).any(1).nonzero()[0])
+        raise ValueError(f"{op}: expert {expert} of weight holds NaN or infinity")
+    return packed

@@ -1,0 +1,151 @@
+"""The forward pass that transformers' experts modules call."""
+
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from tokenyard._experts.layer import Linear, expert_mlp, unfused_rows
+from tokenyard._experts.lora import LoRA
+from tokenyard._formats.weight import QuantizedWeight
+from tokenyard._ops.movement import combine
+from tokenyard._ops.plan import plan
+from tokenyard.hf._fp8_experts import with_its_scales
+from tokenyard.hf._gates import activation_of, learn_transformers_gates
+
+# The parameters of transformers' `use_experts_implementation` that this file honours.
+_KNOWN_OPTIONS = (
+    "experts_class",
+    "experts_interface",
+    "has_bias",
+    "has_gate",
+    "has_post_expert_norm",
+    "is_concatenated",  # which only the module's own gate reads
+    "is_transposed",
+)
+# For that decorator, the other parameters and their defaults.
+_other_options: dict[Any, dict[str, Any]] = {}
+# The attribute of an experts module that holds (parameter name, LoRA) pairs while PEFT calls it.
+ADAPTERS = "_tokenyard_adapters"
+_warned_of: set[tuple[type, str]] = set()
+
+
+def has_hook(module: torch.nn.Module) -> bool:
+    """Whether it is an experts module that takes a back end."""
+    return hasattr(module, "is_transposed") and hasattr(module, "has_gate")
+
+
+def weight_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def _options_we_lack() -> dict[str, Any]:
+    decorator = sys.modules["transformers.integrations.moe"].use_experts_implementation
+    if decorator not in _other_options:
+        parameters = inspect.signature(decorator).parameters.values()
+        _other_options[decorator] = {
+            p.name: p.default for p in parameters if p.name not in _KNOWN_OPTIONS
+        }
+    return _other_options[decorator]
+
+
+def unknown_option(module: Any) -> str | None:
+    """One that we lack, and that the module has set."""
+    for option, default in _options_we_lack().items():
+        if getattr(module, option, default) != default:
+            return option
+    return None
+
+
+def takes_factors(module: Any) -> bool:
+    """Whether a call of these experts will reach `adapter_of`."""
+    if not has_hook(module):
+        return hasattr(module, "runs_on_tokenyard")
+    return module.config._experts_implementation == "tokenyard" and unknown_option(module) is None
+
+
+def adapter_of(module: Any, name: str, is_transposed: bool) -> LoRA | None:
+    """A weight's active adapters, as one whose rank is their sum."""
+    own: list[LoRA] = [lora for target, lora in getattr(module, ADAPTERS, ()) if target == name]
+    if not own:
+        return None
+    a, b, scale = own[0]
+    if len(own) > 1:
+        a = torch.cat([lora.a for lora in own], 1)
+        b, scale = torch.cat([lora.b * lora.scale for lora in own], 2), 1.0
+    return LoRA(b.mT, a.mT, scale) if is_transposed else LoRA(a, b, scale)
+
+
+def _own_forward(module: Any, option: str) -> Callable[..., Tensor]:
+    """The module's `forward` from before transformers decorated it. It warns once of the reason."""
+    if (type(module), option) not in _warned_of:
+        _warned_of.add((type(module), option))
+        warnings.warn(
+            f"tokenyard does not know the option {option}={getattr(module, option)!r} of "
+            f"{type(module).__name__}, so these experts run transformers' own code.",
+            stacklevel=2,
+        )
+    forwards = (vars(cls).get("forward") for cls in type(module).__mro__)
+    decorated = next(f for f in forwards if f and hasattr(f, "__wrapped__"))
+    return cast(Callable[..., Tensor], inspect.unwrap(decorated))
+
+
+def _experts_forward(
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    if (option := unknown_option(self)) is not None:
+        return _own_forward(self, option)(self, hidden_states, top_k_index, top_k_weights)
+    up, down = weight_names(self)
+    w_up, w_down = with_its_scales(self, up), with_its_scales(self, down)
+    if self.is_transposed:
+        w_up, w_down = w_up.mT, w_down.mT
+    lora_up, lora_down = (adapter_of(self, name, self.is_transposed) for name in (up, down))
+    b_up, b_down = (
+        (getattr(self, f"{up}_bias"), self.down_proj_bias) if self.has_bias else (None, None)
+    )
+    # transformers' own back ends also take the weights' dtype, and give the input's back.
+    is_autocasting = torch.is_autocast_enabled(hidden_states.device.type)
+    dense = [w.dtype for w in (w_up, w_down) if not isinstance(w, QuantizedWeight)]
+    x = hidden_states.to(dense[0]) if dense and not is_autocasting else hidden_states
+    if getattr(self, "has_post_expert_norm", False):
+        routing = plan(top_k_index, w_up.shape[0])
+        gate = self._apply_gate if self.has_gate else self.act_fn
+        rows = unfused_rows(
+            x, routing, Linear(w_up, b_up, lora_up), gate, Linear(w_down, b_down, lora_down)
+        )
+        experts = top_k_index.flatten()[routing.sources].clamp(0, w_up.shape[0] - 1)
+        out = combine(self._apply_post_expert_norm(rows, experts), routing, top_k_weights)
+    else:
+        activation = activation_of(self)
+        out = expert_mlp(
+            x,
+            top_k_index,
+            top_k_weights,
+            w_up,
+            w_down,
+            activation,
+            b_up=b_up,
+            b_down=b_down,
+            lora_up=lora_up,
+            lora_down=lora_down,
+        )
+    return out.to(hidden_states.dtype)
+
+
+def register() -> None:
+    """Lets transformers models take `experts_implementation="tokenyard"`."""
+    try:
+        from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+    except ImportError as error:
+        raise ImportError(
+            "tokenyard.hf needs transformers 5.17 or newer: pip install 'tokenyard[hf]'"
+        ) from error
+    learn_transformers_gates()
+    _options_we_lack()  # compiled code then finds them ready
+    ALL_EXPERTS_FUNCTIONS.register("tokenyard", _experts_forward)
+    ALL_FP8_EXPERTS_FUNCTIONS.register("tokenyard", _experts_forward)

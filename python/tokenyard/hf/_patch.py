@@ -1,0 +1,80 @@
+"""hf.patch."""
+
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from tokenyard._experts.activation import Activation
+from tokenyard._runtime import checks
+from tokenyard.hf._forward import has_hook, register, unknown_option
+from tokenyard.hf._gates import activation_of, plain_gate_of
+
+_UNKNOWN_GATE = "its gate is not one that an Activation expresses"
+
+
+def _is_wrapper(module: Module) -> bool:
+    return hasattr(module, "parameter_name") and hasattr(module, "base_layer")
+
+
+def _holds_experts(name: str, module: Module) -> bool:
+    kind = type(module).__name__
+    return (
+        has_hook(module)
+        or name.endswith(".experts")
+        or (kind.endswith("Experts") and "Shared" not in kind)
+    )
+
+
+def _switch(parent: Module, experts: Any) -> str:
+    if type(experts).__name__ in ("Llama4TextExperts", "RoutedExperts"):
+        from tokenyard.hf import _llama4
+
+        if reason := _llama4.take_over(parent, experts):
+            return f"untouched: {reason}"
+        return (
+            "fused"
+            if isinstance(plain_gate_of(experts), Activation)
+            else f"unfused: {_UNKNOWN_GATE}"
+        )
+    if not has_hook(experts):
+        return f"untouched: {type(experts).__name__} takes no experts back end"
+    experts.config._experts_implementation = "tokenyard"
+    if option := unknown_option(experts):
+        return f"untouched: tokenyard does not know its option {option}"
+    if getattr(experts, "has_post_expert_norm", False):
+        return "unfused: a norm follows each expert"
+    return (
+        "fused" if isinstance(activation_of(experts), Activation) else f"unfused: {_UNKNOWN_GATE}"
+    )
+
+
+def patch(model: torch.nn.Module) -> dict[str, str]:
+    """Switches a loaded model over to tokenyard, in place. Its state dict keeps its keys.
+
+    PEFT's `target_parameters` adapters then run in factors, and Llama 4 runs only the experts that
+    a token chose. Call it again after adding an adapter to other parameters.
+
+    Returns:
+        For each block of experts, by name: "fused", "unfused: why" or "untouched: why".
+    """
+    if not isinstance(model, Module):
+        raise checks.wrong_type("hf.patch", "model", model, "a torch.nn.Module")
+    register()
+    report: dict[str, str] = {}
+    modules = dict(model.named_modules())
+    for name, module in modules.items():
+        experts, wrappers = module, []
+        while _is_wrapper(experts):
+            wrappers.append(experts)
+            experts = experts.get_submodule("base_layer")
+        is_inside = any(name.startswith(f"{done}.") for done in report)
+        if is_inside or not _holds_experts(name, experts):
+            continue
+        report[name] = _switch(modules[name.rpartition(".")[0]], experts)
+        for wrapper in [] if report[name].startswith("untouched") else wrappers:
+            from tokenyard.hf import _peft
+
+            if reason := _peft.take_over(wrapper):
+                report[name] = f"unfused: {reason}"
+    return report

@@ -1,0 +1,137 @@
+#include "tokenyard/quantized.h"
+
+#include <bit>
+#include <optional>
+#include <variant>
+
+#include "core/backend.h"
+#include "core/formats/checks.h"
+#include "tokenyard/detail/formats.h"
+
+namespace tokenyard {
+namespace detail {
+namespace {
+
+/// The shift that divides any index below `size` by `block`, if there is one.
+std::optional<uint8_t> shift_for(int32_t block, int32_t size) {
+  if (block >= size) return 31;
+  const auto bits = static_cast<uint32_t>(block);
+  return std::has_single_bit(bits) ? std::optional<uint8_t>(std::countr_zero(bits)) : std::nullopt;
+}
+
+void find_regularity(Packed& packed) {
+  const auto row_shift = shift_for(packed.block_rows, packed.rows);
+  const auto col_shift = shift_for(packed.block_cols, packed.cols);
+  const auto bytes = reinterpret_cast<uintptr_t>(packed.codes.data) |
+                     static_cast<uintptr_t>(packed.codes.stride | packed.expert_stride);
+  packed.row_shift = row_shift.value_or(0);
+  packed.col_shift = col_shift.value_or(0);
+  packed.is_regular = row_shift && col_shift && packed.block_cols % kRun == 0 &&
+                      packed.cols % kRun == 0 && packed.rows > 0 && bytes % 16 == 0 &&
+                      packed.scales.dtype != DType::kFloat64 &&
+                      packed.scales.stride <= kMaxIndex / 4 / (packed.blocks_down + 1);
+}
+
+}  // namespace
+
+int codes_per_byte(WeightFormat format) {
+  int count = 1;
+  visit_format(format, [&]<class Format>(Format) { count = 8 / Format::kBits; });
+  return count;
+}
+
+Packed checked_packed(const Check& check, Check::Name name, const QuantizedWeight& weight,
+                      int64_t num_experts) {
+  // A decoding step makes this check, so the names are put together only when it fails.
+  const auto fail = [&](const auto&... parts) { check.fail(name, "'s ", parts...); };
+  if (!is_known(weight.format)) fail("format is unknown: ", static_cast<int64_t>(weight.format));
+  int bits = 0;
+  visit_format(weight.format, [&]<class Format>(Format) {
+    bits = Format::kBits;
+    const bool are_bytes = weight.scales.dtype == DType::kByte;
+    if (are_bytes ? !Format::kTakesByteScales : !Format::kTakesFloatScales)
+      fail("scales must be ", are_bytes ? "floats" : "e8m0 bytes", " in ", Format::kName);
+    if (weight.zeros && !Format::kHasZeros) fail("format, ", Format::kName, ", has no zeros");
+  });
+  check.range("the number of experts", num_experts);
+  check.dtype("codes", weight.codes, DType::kByte);
+  check.range("the codes' expert stride", weight.expert_stride, 0, INT64_MAX);
+  Packed packed{.is_present = true,
+                .format = weight.format,
+                .bits = static_cast<uint8_t>(bits),
+                .rows = check.range("the number of outputs", weight.codes.rows, 0, kMaxIndex - 1024),
+                .cols = check.range("a row of codes", weight.codes.cols, 0, kMaxIndex / 4) *
+                        (8 / bits),
+                .codes = weight.codes,
+                .expert_stride = weight.expert_stride,
+                .scales = weight.scales};
+  const auto clipped = [&](int64_t block, int32_t size) {
+    if (block < 1) fail("block must be at least 1 each way, but has ", block);
+    return static_cast<int32_t>(lesser<int64_t>(block, greater(size, 1)));
+  };
+  packed.block_rows = clipped(weight.block.outputs, packed.rows);
+  packed.block_cols = clipped(weight.block.inputs, packed.cols);
+  if (packed.cols > 0 && packed.block_cols * int64_t{bits} % 8 != 0)
+    fail("block of ", weight.block.inputs, " inputs would split a byte");
+  packed.blocks_down = static_cast<int32_t>(ceil_div(packed.rows, packed.block_rows));
+  if (weight.scales.dtype != DType::kByte) check.floats("scales", weight.scales);
+  check.input("scales", weight.scales);
+  check.shape("scales", weight.scales, num_experts * packed.blocks_down,
+              ceil_div(packed.cols, packed.block_cols), "one for each block of each expert");
+  if (weight.zeros) {
+    check.dtype("zeros", *weight.zeros, DType::kByte);
+    check.shape("zeros", *weight.zeros, weight.scales.rows, weight.scales.cols, "like the scales");
+    if (weight.scales.rows > 1 && weight.zeros->stride != weight.scales.stride)
+      fail("zeros must have the stride of its scales");
+    packed.zeros = static_cast<const uint8_t*>(weight.zeros->data);
+  }
+  find_regularity(packed);
+  return packed;
+}
+
+}  // namespace detail
+
+void quantize(const Device& device, ConstMatrix weight, int64_t num_experts, WeightFormat format,
+              WeightBlock block, const QuantizeOutputs& out) {
+  constexpr detail::Check kCheck("quantize");
+  kCheck.floats("weight", weight);
+  if (weight.rows % kCheck.range("the number of experts", num_experts, 1) != 0)
+    kCheck.fail("weight's ", weight.rows, " rows do not divide among ", num_experts, " experts");
+  kCheck.output("out.codes", out.codes);
+  kCheck.output("out.scales", out.scales);
+  if (out.zeros) kCheck.output("out.zeros", *out.zeros);
+  if (!detail::is_known(format)) kCheck.fail("the format is unknown: ", static_cast<int64_t>(format));
+  detail::visit_format(format, [&]<class Format>(Format) {
+    if (weight.cols * Format::kBits % 8 != 0)
+      kCheck.fail(Format::kName, " needs an even number of inputs, but weight has ", weight.cols);
+    kCheck.shape("out.codes", out.codes, weight.rows, weight.cols * Format::kBits / 8,
+                 "the bytes of each row");
+    kCheck.dtype("out.scales", out.scales, Format::kFittedScales);
+    if (Format::kHasZeros && !out.zeros) kCheck.fail(Format::kName, " needs out.zeros");
+  });
+  kCheck.apart("out.codes", out.codes, "weight", weight);
+  ConstMatrix first = out.codes;
+  first.rows /= num_experts;
+  const detail::QuantizeJob job{
+      weight,
+      checked_packed(kCheck, "out",
+                     {format, first, first.rows * first.stride, out.scales, out.zeros, block},
+                     num_experts),
+      out.scales.rows * out.scales.cols};
+  if (job.num_blocks == 0) return;
+  std::visit([&](const auto& on) { detail::backend::quantize(on, job); }, device);
+}
+
+void dequantize(const Device& device, const QuantizedWeight& weight, int64_t num_experts,
+                Matrix out) {
+  constexpr detail::Check kCheck("dequantize");
+  const detail::Packed packed = checked_packed(kCheck, "weight", weight, num_experts);
+  kCheck.floats("out", out);
+  kCheck.output("out", out);
+  kCheck.shape("out", out, num_experts * packed.rows, packed.cols, "every expert's values");
+  kCheck.apart("out", out, "the codes", packed.codes);
+  if (out.rows * out.cols == 0) return;
+  std::visit([&](const auto& on) { detail::backend::dequantize(on, packed, out); }, device);
+}
+
+}  // namespace tokenyard
