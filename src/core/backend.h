@@ -9,6 +9,7 @@
 #include "core/compat/jobs.h"
 #include "core/experts/activate_job.h"
 #include "core/experts/lora_jobs.h"
+#include "core/experts/unpacking.h"
 #include "core/formats/packed.h"
 #include "core/gemm/job.h"
 #include "core/gemm/stream_job.h"
@@ -81,6 +82,8 @@ void quantize(const Cpu&, const QuantizeJob& job);
 void quantize(const Cuda&, const QuantizeJob& job);
 void dequantize(const Cpu&, const Packed& packed, const Matrix& out);
 void dequantize(const Cuda&, const Packed& packed, const Matrix& out);
+/// The CPU has no need of it: its GEMM decodes a weight once for many rows.
+void unpack(const Cuda&, const UnpackJob& job);
 
 size_t cumsum_bytes(const Cpu&, int64_t rows, int64_t cols);
 size_t cumsum_bytes(const Cuda&, int64_t rows, int64_t cols);

@@ -243,8 +243,13 @@ ConstFactor Call::factor(Name name, const Tensor& tensor) const {
   expect_dimensions(name, tensor, 3);
   check_tensor(name, tensor);
   const auto strides = tensor.strides();
-  return {tensor.const_data_ptr(), library_dtype(dtype_of(tensor)), tensor.size(1), tensor.size(2),
-          strides[0], strides[1], strides[2]};
+  return {tensor.const_data_ptr(),
+          library_dtype(dtype_of(tensor)),
+          tensor.size(1),
+          tensor.size(2),
+          strides[0],
+          strides[1],
+          strides[2]};
 }
 
 QuantizedWeight Call::packed(Name name, const WeightTensors& weight) {

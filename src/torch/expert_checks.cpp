@@ -18,7 +18,9 @@ struct Named {
     if (weight.is_packed()) packed_shape = weight.shape();
   }
 
-  [[nodiscard]] Shape shape() const { return packed_shape ? Shape(*packed_shape) : shape_of(tensor); }
+  [[nodiscard]] Shape shape() const {
+    return packed_shape ? Shape(*packed_shape) : shape_of(tensor);
+  }
 };
 
 std::string dtype_name(const Tensor& tensor) {
@@ -70,8 +72,8 @@ class Checker {
 
   void like(const Named& value, Shape expected, const Named& other) const {
     if (!std::ranges::equal(value.shape(), expected)) {
-      fail(value.name, " has shape ", value.shape(), ", but must be ", expected,
-           " to match ", other.name, " ", other.shape());
+      fail(value.name, " has shape ", value.shape(), ", but must be ", expected, " to match ",
+           other.name, " ", other.shape());
     }
     beside(value);
   }

@@ -33,7 +33,8 @@ ExpertLinear linear_of(Call& call, Name name, const WeightTensors& weight,
 
 std::optional<LoRA> lora_of(const Call& call, const LoraTensors& given) {
   if (!given.a || !given.b) return std::nullopt;
-  return LoRA{call.factor("a", *given.a), call.factor("b", *given.b), static_cast<float>(given.scale)};
+  return LoRA{call.factor("a", *given.a), call.factor("b", *given.b),
+              static_cast<float>(given.scale)};
 }
 
 Plan plan_of(Call& call, const Routing& routing) {
@@ -91,11 +92,13 @@ class Layer {
         x_(call_.floats("x", given.x)),
         weights_(call_.floats("weights", given.weights)),
         add_(given.add ? std::optional(call_.floats("add", *given.add)) : std::nullopt),
-        experts_{given.w_up.data.size(0), linear_of(call_, "w_up", given.w_up, given.b_up, x_.dtype, allow_tf32),
-                 linear_of(call_, "w_down", given.w_down, given.b_down, x_.dtype, allow_tf32), activation} {
- experts_.up.lora = lora_of(call_, given.lora_up);
- experts_.down.lora = lora_of(call_, given.lora_down);
-}
+        experts_{given.w_up.data.size(0),
+                 linear_of(call_, "w_up", given.w_up, given.b_up, x_.dtype, allow_tf32),
+                 linear_of(call_, "w_down", given.w_down, given.b_down, x_.dtype, allow_tf32),
+                 activation} {
+    experts_.up.lora = lora_of(call_, given.lora_up);
+    experts_.down.lora = lora_of(call_, given.lora_down);
+  }
 
   Tensor infer() {
     const Device& device = call_.device();
@@ -115,8 +118,11 @@ class Layer {
     const bool is_given = given_.routing.sources.has_value();
     const Routing routing = is_given ? given_.routing : make_plan();
     const Plan plan = plan_of(call_, routing);
-    const Output saved =
-        call_.empty(std::array{std::ssize(plan.sources), static_cast<int64_t>(expert_mlp_saved_bytes(1, experts_) / aoti_torch_dtype_element_size(dtype_of(given_.x)))}, dtype_of(given_.x));
+    const Output saved = call_.empty(
+        std::array{std::ssize(plan.sources),
+                   static_cast<int64_t>(expert_mlp_saved_bytes(1, experts_) /
+                                        aoti_torch_dtype_element_size(dtype_of(given_.x)))},
+        dtype_of(given_.x));
     const auto made = [&](const OptionalTensor& array) {
       return array && !is_given
                  ? *array
@@ -201,19 +207,21 @@ void apply_autocast(LayerTensors& given, ScalarType dtype) {
 // These spell out python/tokenyard/_experts/arguments.py's LayerArguments.
 #define TOKENYARD_LAYER_SCHEMA                                                                   \
   "Tensor x, Tensor weights, Tensor w_up, Tensor w_down, Tensor? b_up, Tensor? b_down, Tensor? " \
-  "up_a, Tensor? up_b, Tensor? down_a, Tensor? down_b, Tensor? add, Tensor routing, Tensor? sources, Tensor? offsets, Tensor? up_scales, Tensor? up_zeros, " \
-  "Tensor? down_scales, Tensor? down_zeros, int[] up_packing, int[] down_packing, float up_scale, float down_scale, " TOKENYARD_ACTIVATION \
-  ", bool allow_tf32"
+  "up_a, Tensor? up_b, Tensor? down_a, Tensor? down_b, Tensor? add, Tensor routing, Tensor? "    \
+  "sources, Tensor? offsets, Tensor? up_scales, Tensor? up_zeros, "                              \
+  "Tensor? down_scales, Tensor? down_zeros, int[] up_packing, int[] down_packing, float "        \
+  "up_scale, float down_scale, " TOKENYARD_ACTIVATION ", bool allow_tf32"
 
 /// Makes `Run(tensors, activation, allow_tf32, extra...)` an operator with that schema.
 template <auto Run, class... Extra>
 auto layer_op(Tensor x, Tensor weights, Tensor w_up, Tensor w_down, OptionalTensor b_up,
-              OptionalTensor b_down, OptionalTensor up_a, OptionalTensor up_b, OptionalTensor down_a, OptionalTensor down_b, OptionalTensor add, Tensor routing, OptionalTensor sources,
-              OptionalTensor offsets, OptionalTensor up_scales, OptionalTensor up_zeros,
-              OptionalTensor down_scales, OptionalTensor down_zeros,
-              std::vector<int64_t> up_packing, std::vector<int64_t> down_packing, double up_scale, double down_scale, int64_t kind,
-              int64_t layout, double alpha, double limit, double up_offset, bool allow_tf32,
-              const Extra&... extra) {
+              OptionalTensor b_down, OptionalTensor up_a, OptionalTensor up_b,
+              OptionalTensor down_a, OptionalTensor down_b, OptionalTensor add, Tensor routing,
+              OptionalTensor sources, OptionalTensor offsets, OptionalTensor up_scales,
+              OptionalTensor up_zeros, OptionalTensor down_scales, OptionalTensor down_zeros,
+              std::vector<int64_t> up_packing, std::vector<int64_t> down_packing, double up_scale,
+              double down_scale, int64_t kind, int64_t layout, double alpha, double limit,
+              double up_offset, bool allow_tf32, const Extra&... extra) {
   LayerTensors given{
       std::move(x),
       std::move(weights),
@@ -254,11 +262,13 @@ void check(LayerTensors& given, const Activation& activation, bool, bool is_fuse
 }
 
 std::tuple<int64_t, bool> layer_path_op(int64_t gpu, ScalarType dtype, int64_t num_experts,
-                                        int64_t hidden, int64_t width, bool is_packed) {
+                                        int64_t hidden, int64_t width, bool is_packed,
+                                        bool is_transposed) {
   std::optional<torch::stable::accelerator::DeviceGuard> guard;
   if (gpu >= 0) guard.emplace(static_cast<int32_t>(gpu));
-  const auto path = detail::layer_path(gpu >= 0 ? Device(Cuda{}) : Cpu{},
-                                       {library_dtype(dtype), num_experts, hidden, width, is_packed});
+  const auto path = detail::layer_path(
+      gpu >= 0 ? Device(Cuda{}) : Cpu{},
+      {library_dtype(dtype), num_experts, hidden, width, is_packed, is_transposed});
   return {path.most_streamed_slots, path.uses_torch};
 }
 
@@ -334,9 +344,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tokenyard, library) {
           {"check_layer", "(" TOKENYARD_LAYER_SCHEMA ", bool is_fused, bool autocasts) -> ()",
            boxed<layer_op<check, bool, bool>>},
           {"layer_path",
-           "(int gpu, ScalarType dtype, int num_experts, int hidden, int width, bool is_packed) -> (int, bool)",
+           "(int gpu, ScalarType dtype, int num_experts, int hidden, int width, bool is_packed, "
+           "bool is_transposed) -> (int, bool)",
            boxed<layer_path_op>},
-          {"grouped_linear", "(" TOKENYARD_LINEAR_SCHEMA ") -> Tensor", boxed<linear_op<linear_forward>>},
+          {"grouped_linear", "(" TOKENYARD_LINEAR_SCHEMA ") -> Tensor",
+           boxed<linear_op<linear_forward>>},
           {"grouped_linear_backward",
            "(" TOKENYARD_LINEAR_SCHEMA ", Tensor grad, int wanted) -> Tensor[]",
            boxed<linear_op<linear_backward, Tensor, int64_t>>},

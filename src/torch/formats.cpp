@@ -33,13 +33,14 @@ void dequantize_op(const Tensor& out, const Tensor& codes, const Tensor& scales,
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tokenyard, library) {
-  define(library, {{"quantize",
-                    "(Tensor weight, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? zeros, int[] "
-                    "packing) -> ()",
-                    boxed<quantize_op>},
-                   {"dequantize",
-                    "(Tensor(a!) out, Tensor codes, Tensor scales, Tensor? zeros, int[] packing) -> ()",
-                    boxed<dequantize_op>}});
+  define(library,
+         {{"quantize",
+           "(Tensor weight, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? zeros, int[] "
+           "packing) -> ()",
+           boxed<quantize_op>},
+          {"dequantize",
+           "(Tensor(a!) out, Tensor codes, Tensor scales, Tensor? zeros, int[] packing) -> ()",
+           boxed<dequantize_op>}});
 }
 
 }  // namespace tokenyard::binding

@@ -38,7 +38,7 @@ endif()
 
 add_test(NAME emulated COMMAND host_tests --gtest_filter=*/emulated*)
 set_tests_properties(emulated PROPERTIES DISABLED $<NOT:$<BOOL:${TOKENYARD_EMULATOR}>>)
-foreach(isa baseline avx2 avx512)
+foreach(isa baseline avx2 avx512 avx512_bf16 amx)
   if(TARGET tokenyard_${isa})
     add_test(NAME cpu_${isa} COMMAND host_tests --gtest_filter=-*/emulated*)
     set_tests_properties(cpu_${isa} PROPERTIES ENVIRONMENT TOKENYARD_CPU_ISA=${isa}

@@ -14,6 +14,7 @@ struct LayerShape {
   int64_t hidden;
   int64_t width;
   bool is_packed = false;
+  bool is_transposed = false;
 };
 
 struct LayerPath {

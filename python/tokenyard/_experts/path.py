@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from tokenyard._experts.arguments import is_transposed
 from tokenyard._formats.weight import QuantizedWeight
 from tokenyard._runtime.library import ERRORS, translated
 from tokenyard._runtime.operator import PLAIN, bare_operator, constant_when_compiled
@@ -42,12 +43,13 @@ def path_of(weight: Tensor, dtype: torch.dtype) -> Path:
     if weight.dim() != 3:
         return Path()
     shape = [operator.index(size) for size in weight.shape]
-    return Path(*_constant(weight.device, dtype, *shape, isinstance(weight, QuantizedWeight)))
+    layout = isinstance(weight, QuantizedWeight), bool(is_transposed(weight))
+    return Path(*_constant(weight.device, dtype, *shape, *layout))
 
 
 def may_use_torch(device: torch.device) -> bool:
     """Whether any layer does. This asks for no shape, which would tie a compiled graph to it."""
-    return bool(_constant(device, torch.bfloat16, 1, 8, 8, False)[1])
+    return bool(_constant(device, torch.bfloat16, 1, 8, 8, False, False)[1])
 
 
 def uses_torch(weight: Tensor, dtype: torch.dtype) -> bool:

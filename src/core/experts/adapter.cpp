@@ -4,7 +4,8 @@ namespace tokenyard::detail {
 namespace {
 
 Factor dense_factor(const Matrix& memory, int64_t rows, int64_t cols, bool transposed) {
-  return {memory.data, memory.dtype, rows, cols, rows * cols, transposed ? 1 : cols, transposed ? rows : 1};
+  return {memory.data,           memory.dtype,         rows, cols, rows * cols,
+          transposed ? 1 : cols, transposed ? rows : 1};
 }
 
 ConstFactor readable(const Factor& of) {
@@ -24,7 +25,8 @@ bool can_stand_for(const FactorView<Void>& given, const Factor& wanted) {
 Linear Adapter::Own::linear(bool transposed) const {
   const ConstFactor used = can_stand_for(given, copy) ? given : readable(copy);
   const ConstFactor stored = transposed ? transpose(used) : used;
-  return {{stored.data, stored.dtype, stored.rows, stored.cols}, stored.expert_stride, transposed, {}};
+  return {
+      {stored.data, stored.dtype, stored.rows, stored.cols}, stored.expert_stride, transposed, {}};
 }
 
 Adapter::Adapter(Arena& arena, const ExpertLinear& linear, int32_t num_experts, int64_t num_rows,
@@ -50,7 +52,8 @@ Adapter::Adapter(Arena& arena, const ExpertLinear& linear, int32_t num_experts, 
 void Adapter::prepare(const Passes& run) const {
   if (rank_ == 0) return;
   for (const Own* own : {&a_, &b_}) {
-    if (!can_stand_for(own->given, own->copy)) run.copy_factor({num_experts_, own->given, own->copy});
+    if (!can_stand_for(own->given, own->copy))
+      run.copy_factor({num_experts_, own->given, own->copy});
   }
 }
 

@@ -1,7 +1,7 @@
 // A LoRA in the form that the GEMMs take, and the products that it adds to a pass.
 //
-// Forward, the rows are first taken down to the rank, and those join the weight's product as a second
-// stretch of depth. Backward, the same is done with the adjoints, in the other order.
+// Forward, the rows are first taken down to the rank, and those join the weight's product as a
+// second stretch of depth. Backward, the same is done with the adjoints, in the other order.
 #pragma once
 
 #include <cstdint>

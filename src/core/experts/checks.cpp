@@ -33,7 +33,8 @@ void check_factor(const Check& check, Check::Name name, Check::Name part,
 
 void check_lora(const Check& check, Check::Name name, const LoRA& lora, const Linear& linear) {
   // A factor's elements, once it is padded, must have 32-bit places.
-  const int64_t most = kMaxIndex / greater<int64_t>(greater(linear.inputs(), linear.outputs()), 1024);
+  const int64_t most =
+      kMaxIndex / greater<int64_t>(greater(linear.inputs(), linear.outputs()), 1024);
   const int64_t rank = check.range("a LoRA's rank", lora.a.rows, 0, greater<int64_t>(most - 8, 0));
   check_factor(check, name, "lora.a", lora.a, rank, linear.inputs());
   check_factor(check, name, "lora.b", lora.b, linear.outputs(), rank);
@@ -104,13 +105,16 @@ Matrix checked_result(const Check& check, Check::Name name, const Matrix& out, D
 
 void check_gradients(const Check& check, Check::Name name, const LinearGradients& gradients,
                      const Linear& linear, const std::optional<LoRA>& lora, int64_t num_experts) {
-  if (lora && gradients.lora_a) check_factor(check, name, "lora_a", *gradients.lora_a, lora->a.rows, lora->a.cols);
-  if (lora && gradients.lora_b) check_factor(check, name, "lora_b", *gradients.lora_b, lora->b.rows, lora->b.cols);
+  if (lora && gradients.lora_a)
+    check_factor(check, name, "lora_a", *gradients.lora_a, lora->a.rows, lora->a.cols);
+  if (lora && gradients.lora_b)
+    check_factor(check, name, "lora_b", *gradients.lora_b, lora->b.rows, lora->b.cols);
   if (!lora && (gradients.lora_a || gradients.lora_b))
     check.fail(name, " wants a factor's gradient, but there is no LoRA");
   const ConstMatrix& like = linear.weight;
   if (const auto& weight = gradients.weight) {
-    if (linear.packed.is_present) check.fail(name, ".weight is wanted, but a packed weight is frozen");
+    if (linear.packed.is_present)
+      check.fail(name, ".weight is wanted, but a packed weight is frozen");
     const std::string own = std::string(name) + ".weight";
     checked_result(check, own, *weight, like.dtype, like.rows, like.cols, "like the weight");
     check.apart(own, *weight, "the weight", like);

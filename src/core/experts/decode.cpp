@@ -2,7 +2,7 @@
 
 #include "core/backend.h"
 #include "core/experts/checks.h"
-#include "tokenyard/detail/layer_path.h"
+#include "core/gemm/choice.h"
 
 namespace tokenyard {
 namespace {
@@ -18,7 +18,9 @@ CheckedExperts checked_for_streaming(const Experts& experts, DType dtype) {
 }
 
 struct Layout {
+  int32_t team;
   int32_t* rows;
+  int32_t* counts;
   detail::Group* groups;
   Matrix activated;
   Matrix results;
@@ -26,9 +28,11 @@ struct Layout {
   float* low_up;
   float* low_down;
 
-  Layout(Arena& arena, int64_t num_slots, const CheckedExperts& experts)
-      : rows(arena.take<int32_t>(num_slots)),
-        groups(arena.take<detail::Group>(detail::most_groups(num_slots, experts.count))),
+  Layout(Arena& arena, const Device& device, int64_t num_slots, const CheckedExperts& experts)
+      : team(detail::choose_team(device, num_slots, experts.count, experts.up, experts.down)),
+        rows(arena.take<int32_t>(num_slots)),
+        counts(arena.take<int32_t>(experts.count)),
+        groups(arena.take<detail::Group>(detail::most_groups(num_slots, experts.count, team))),
         activated(arena.matrix(experts.dtype(), num_slots, experts.width())),
         results(arena.matrix(experts.dtype(), num_slots, experts.hidden())),
         low_up(arena.take<float>(num_slots * experts.given.up.lora.value_or(LoRA()).a.rows)),
@@ -39,13 +43,18 @@ struct Layout {
 
 bool prefers_decode(const Device& device, int64_t num_tokens, int64_t k, const Experts& experts) {
   const CheckedExperts checked(kCheck, experts, experts.up.weight.dtype);
-  const detail::LayerShape shape{checked.dtype(), checked.count, checked.hidden(), checked.width(),
- experts.up.packed || experts.down.packed};
+  const detail::LayerShape shape{checked.dtype(),
+                                 checked.count,
+                                 checked.hidden(),
+                                 checked.width(),
+                                 experts.up.packed || experts.down.packed,
+                                 experts.down.transposed};
   return kCheck.slots(num_tokens, k) <= detail::layer_path(device, shape).most_streamed_slots;
 }
 
-size_t decode_scratch_bytes(const Device&, int64_t num_tokens, int64_t k, const Experts& experts) {
-  return detail::layout_bytes<Layout>(kCheck.slots(num_tokens, k),
+size_t decode_scratch_bytes(const Device& device, int64_t num_tokens, int64_t k,
+                            const Experts& experts) {
+  return detail::layout_bytes<Layout>(device, kCheck.slots(num_tokens, k),
                                       checked_for_streaming(experts, experts.up.weight.dtype));
 }
 
@@ -58,10 +67,10 @@ void decode(const Device& device, ConstMatrix x, ConstMatrix expert_ids, ConstMa
   detail::check_tokens(kCheck, x, weights, x.rows, expert_ids.cols, checked);
   detail::check_sum(kCheck, x, out, add);
   const int32_t num_slots = kCheck.slots(x.rows, expert_ids.cols);
-  Arena arena = kCheck.scratch(scratch, detail::layout_bytes<Layout>(num_slots, checked));
+  Arena arena = kCheck.scratch(scratch, detail::layout_bytes<Layout>(device, num_slots, checked));
   if (out.rows * out.cols == 0) return;
 
-  const Layout layout(arena, num_slots, checked);
+  const Layout layout(arena, device, num_slots, checked);
   const auto k = static_cast<int32_t>(expert_ids.cols);
   const detail::StreamJob up{.in = x,
                              .slots_per_row = k,
@@ -74,8 +83,10 @@ void decode(const Device& device, ConstMatrix x, ConstMatrix expert_ids, ConstMa
                              .is_first = true,
                              .rows = layout.rows,
                              .groups = layout.groups,
- .lora = experts.up.lora.value_or(LoRA()),
- .low = layout.low_up};
+                             .team = layout.team,
+                             .counts = layout.counts,
+                             .lora = experts.up.lora.value_or(LoRA()),
+                             .low = layout.low_up};
   detail::StreamJob down = up;
   down.in = layout.activated;
   down.slots_per_row = 1;

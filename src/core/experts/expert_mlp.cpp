@@ -10,7 +10,15 @@ using detail::Arena;
 using detail::CheckedExperts;
 using detail::Epilogue;
 using detail::Schedule;
+using detail::Unpacking;
 constexpr detail::Check kCheck("expert_mlp");
+
+Unpacking unpacking_of(Arena& arena, const Device& device, const Schedule& schedule,
+                       const CheckedExperts& experts) {
+  return {
+      arena, schedule, experts.dtype(),
+      detail::unpacked_values(device, schedule.num_rows, experts.count, experts.up, experts.down)};
+}
 
 struct ForwardLayout {
   Matrix activated;
@@ -18,13 +26,15 @@ struct ForwardLayout {
   Schedule schedule;
   Adapter up;
   Adapter down;
+  Unpacking unpacking;
 
-  ForwardLayout(Arena& arena, int64_t num_rows, const CheckedExperts& experts)
+  ForwardLayout(Arena& arena, const Device& device, int64_t num_rows, const CheckedExperts& experts)
       : activated(arena.matrix(experts.dtype(), num_rows, experts.width())),
         results(arena.matrix(experts.dtype(), num_rows, experts.hidden())),
         schedule(arena, num_rows, experts.count, experts.dtype()),
- up(arena, experts.given.up, experts.count, num_rows, false),
- down(arena, experts.given.down, experts.count, num_rows, false) {}
+        up(arena, experts.given.up, experts.count, num_rows, false),
+        down(arena, experts.given.down, experts.count, num_rows, false),
+        unpacking(unpacking_of(arena, device, schedule, experts)) {}
 };
 
 struct BackwardLayout {
@@ -37,8 +47,10 @@ struct BackwardLayout {
   Matrix tile_sums;
   Adapter up;
   Adapter down;
+  Unpacking unpacking;
 
-  BackwardLayout(Arena& arena, int64_t num_rows, const CheckedExperts& experts)
+  BackwardLayout(Arena& arena, const Device& device, int64_t num_rows,
+                 const CheckedExperts& experts)
       : up(arena, experts.given.up, experts.count, num_rows, true),
         down(arena, experts.given.down, experts.count, num_rows, true) {
     const DType dtype = experts.dtype();
@@ -52,13 +64,14 @@ struct BackwardLayout {
     schedule = {arena, num_rows, experts.count, dtype};
     tile_sums = arena.matrix(wide, schedule.most_tiles,
                              detail::greater(experts.up.outputs(), experts.hidden()));
+    unpacking = unpacking_of(arena, device, schedule, experts);
   }
 };
 
 template <class Layout>
-size_t scratch_bytes(int64_t num_rows, const CheckedExperts& experts) {
+size_t scratch_bytes(const Device& device, int64_t num_rows, const CheckedExperts& experts) {
   return detail::layout_bytes<Layout>(
-      detail::checked_rows(kCheck, num_rows, experts.count, experts.up), experts);
+      device, detail::checked_rows(kCheck, num_rows, experts.count, experts.up), experts);
 }
 
 CheckedExperts in_own_dtype(const Experts& experts) {
@@ -81,7 +94,8 @@ Saved checked_saved(std::span<const std::byte> saved, int64_t num_rows,
   kCheck.buffer("saved", saved, saved_bytes(num_rows, experts));
   const Matrix low(const_cast<std::byte*>(saved.data()), experts.dtype(), num_rows,
                    detail::padded_rank(experts.given.up.lora));
-  return {low, {detail::address_of(low, num_rows), experts.dtype(), num_rows, experts.up.outputs()}};
+  return {low,
+          {detail::address_of(low, num_rows), experts.dtype(), num_rows, experts.up.outputs()}};
 }
 
 bool wants_sums_of_rows(const LinearGradients& out) {
@@ -90,16 +104,17 @@ bool wants_sums_of_rows(const LinearGradients& out) {
 
 }  // namespace
 
-size_t expert_mlp_scratch_bytes(const Device&, int64_t num_rows, const Experts& experts) {
-  return scratch_bytes<ForwardLayout>(num_rows, in_own_dtype(experts));
+size_t expert_mlp_scratch_bytes(const Device& device, int64_t num_rows, const Experts& experts) {
+  return scratch_bytes<ForwardLayout>(device, num_rows, in_own_dtype(experts));
 }
 
 size_t expert_mlp_saved_bytes(int64_t num_rows, const Experts& experts) {
   return saved_bytes(num_rows, in_own_dtype(experts));
 }
 
-size_t expert_mlp_backward_scratch_bytes(const Device&, int64_t num_rows, const Experts& experts) {
-  return scratch_bytes<BackwardLayout>(num_rows, in_own_dtype(experts));
+size_t expert_mlp_backward_scratch_bytes(const Device& device, int64_t num_rows,
+                                         const Experts& experts) {
+  return scratch_bytes<BackwardLayout>(device, num_rows, in_own_dtype(experts));
 }
 
 void expert_mlp(const Device& device, ConstMatrix x, const Plan& plan, ConstMatrix weights,
@@ -112,30 +127,37 @@ void expert_mlp(const Device& device, ConstMatrix x, const Plan& plan, ConstMatr
   detail::check_sum(kCheck, x, out, options.add);
   const Saved saved =
       options.saved ? checked_saved(*options.saved, routes.num_rows, checked) : Saved();
-  Arena arena = kCheck.scratch(scratch, scratch_bytes<ForwardLayout>(routes.num_rows, checked));
-  const ForwardLayout layout(arena, routes.num_rows, checked);
+  Arena arena =
+      kCheck.scratch(scratch, scratch_bytes<ForwardLayout>(device, routes.num_rows, checked));
+  const ForwardLayout layout(arena, device, routes.num_rows, checked);
 
-  const detail::Passes run(device, {.routes = routes,
-                                    .offsets = plan.offsets.data(),
-                                    .weights = weights,
-                                    .dtype = x.dtype,
-                                    .out = layout.schedule});
+  const detail::Passes run(device,
+                           {.routes = routes,
+                            .offsets = plan.offsets.data(),
+                            .weights = weights,
+                            .dtype = x.dtype,
+                            .out = layout.schedule},
+                           layout.unpacking);
   layout.up.prepare(run);
   layout.down.prepare(run);
-  run.gemm(layout.up.forward(run, {.epilogue = Epilogue::kActivate,
-            .rows = x,
-            .gathers = true,
-            .linear = checked.up,
-            .allows_tf32 = experts.up.allow_tf32,
-            .out = layout.activated,
-            .activation = checked.activation,
-            .pre = saved.pre}, options.saved ? saved.low : layout.up.low_inputs));
-  run.gemm(layout.down.forward(run, {.epilogue = Epilogue::kLinear,
-            .rows = layout.activated,
-            .linear = checked.down,
-            .allows_tf32 = experts.down.allow_tf32,
-            .out = layout.results,
-            .is_weighted = true}, layout.down.low_inputs));
+  run.gemm(layout.up.forward(run,
+                             {.epilogue = Epilogue::kActivate,
+                              .rows = x,
+                              .gathers = true,
+                              .linear = checked.up,
+                              .allows_tf32 = experts.up.allow_tf32,
+                              .out = layout.activated,
+                              .activation = checked.activation,
+                              .pre = saved.pre},
+                             options.saved ? saved.low : layout.up.low_inputs));
+  run.gemm(layout.down.forward(run,
+                               {.epilogue = Epilogue::kLinear,
+                                .rows = layout.activated,
+                                .linear = checked.down,
+                                .allows_tf32 = experts.down.allow_tf32,
+                                .out = layout.results,
+                                .is_weighted = true},
+                               layout.down.low_inputs));
   run.reduce({.rows = layout.results, .add = options.add.value_or(ConstMatrix()), .out = out},
              routes);
 }
@@ -157,33 +179,37 @@ void expert_mlp_backward(const Device& device, ConstMatrix grad, ConstMatrix x, 
                            plan.k, "one per slot");
   }
   detail::check_gradients(kCheck, "out.up", out.up, checked.up, experts.up.lora, checked.count);
-  detail::check_gradients(kCheck, "out.down", out.down, checked.down, experts.down.lora, checked.count);
+  detail::check_gradients(kCheck, "out.down", out.down, checked.down, experts.down.lora,
+                          checked.count);
   const auto [low, pre] = checked_saved(saved, routes.num_rows, checked);
-  Arena arena = kCheck.scratch(scratch, scratch_bytes<BackwardLayout>(routes.num_rows, checked));
-  const BackwardLayout layout(arena, routes.num_rows, checked);
+  Arena arena =
+      kCheck.scratch(scratch, scratch_bytes<BackwardLayout>(device, routes.num_rows, checked));
+  const BackwardLayout layout(arena, device, routes.num_rows, checked);
 
-  const detail::Passes run(device, {.routes = routes,
-                                    .offsets = plan.offsets.data(),
-                                    .weights = weights,
-                                    .dtype = x.dtype,
-                                    .sorts = wants_sums_of_rows(out.up) || wants_sums_of_rows(out.down),
-                                    .out = layout.schedule});
+  const detail::Passes run(device,
+                           {.routes = routes,
+                            .offsets = plan.offsets.data(),
+                            .weights = weights,
+                            .dtype = x.dtype,
+                            .sorts = wants_sums_of_rows(out.up) || wants_sums_of_rows(out.down),
+                            .out = layout.schedule},
+                           layout.unpacking);
   const bool passes_activation = out.x || out.weights || wants_sums_of_rows(out.up) || out.up.bias;
   layout.up.prepare(run);
   layout.down.prepare(run);
   if (passes_activation || out.down.lora_a) layout.down.take_gradient(run, {grad, true});
   if (passes_activation || wants_sums_of_rows(out.down)) {
     run.gemm(layout.down.backward({.epilogue = Epilogue::kActivateBackward,
-              .rows = grad,
-              .gathers = true,
-              .linear = checked.down.adjoint(),
-              .allows_tf32 = experts.down.allow_tf32,
-              .out = wants_sums_of_rows(out.down) ? layout.weighted : Matrix(),
-              .activation = checked.activation,
-              .pre = pre,
-              .grad_pre = layout.grad_pre,
-              .dots = layout.dots,
-              .skips_product = !passes_activation}));
+                                   .rows = grad,
+                                   .gathers = true,
+                                   .linear = checked.down.adjoint(),
+                                   .allows_tf32 = experts.down.allow_tf32,
+                                   .out = wants_sums_of_rows(out.down) ? layout.weighted : Matrix(),
+                                   .activation = checked.activation,
+                                   .pre = pre,
+                                   .grad_pre = layout.grad_pre,
+                                   .dots = layout.dots,
+                                   .skips_product = !passes_activation}));
   }
   if (out.weights && weights.rows * weights.cols > 0) {
     const detail::RoutingGradientJob job{layout.schedule,   routes,      layout.dots, grad,
@@ -203,10 +229,10 @@ void expert_mlp_backward(const Device& device, ConstMatrix grad, ConstMatrix x, 
   layout.up.gradient_of_a(run, {x, true}, out.up);
   if (!out.x) return;
   run.gemm(layout.up.backward({.epilogue = Epilogue::kLinear,
-            .rows = layout.grad_pre,
-            .linear = checked.up.adjoint(),
-            .allows_tf32 = experts.up.allow_tf32,
-            .out = layout.grad_rows}));
+                               .rows = layout.grad_pre,
+                               .linear = checked.up.adjoint(),
+                               .allows_tf32 = experts.up.allow_tf32,
+                               .out = layout.grad_rows}));
   run.reduce({.rows = layout.grad_rows, .out = *out.x}, routes);
 }
 

@@ -100,7 +100,8 @@ void grouped_linear_backward(const Device& device, ConstMatrix grad, ConstMatrix
                            "like rows");
     kCheck.apart("grad_rows", *grad_rows, "grad", grad);
   }
-  detail::check_gradients(kCheck, "grad_linear", grad_linear, call.linear, std::nullopt, call.num_experts);
+  detail::check_gradients(kCheck, "grad_linear", grad_linear, call.linear, std::nullopt,
+                          call.num_experts);
   const Layout layout = call.lay_out(scratch);
   const detail::Passes run(device, call.schedule(layout, grad_linear.weight.has_value()));
   run.weight_gradient(linear, grad_linear, grad, false, rows);

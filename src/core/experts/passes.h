@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "core/backend.h"
+#include "core/gemm/choice.h"
 #include "tokenyard/experts.h"
 
 namespace tokenyard::detail {
@@ -11,7 +12,8 @@ namespace tokenyard::detail {
 class Passes {
  public:
   /// Makes the schedule that all later steps follow.
-  Passes(const Device& device, const ScheduleJob& job) : device_(device), schedule_(job.out) {
+  Passes(const Device& device, const ScheduleJob& job, const Unpacking& unpacking = {})
+      : device_(device), schedule_(job.out), unpacking_(unpacking) {
     std::visit([&](const auto& on) { backend::schedule(on, job); }, device_);
   }
 
@@ -21,7 +23,14 @@ class Passes {
     if (!by_token) job.schedule.tokens = schedule_.own_rows;
     const bool is_for_weights = job.epilogue == Epilogue::kWeightGradient;
     if (job.width() == 0 || (is_for_weights ? job.rows.cols : schedule_.num_rows) == 0) return;
-    std::visit([&](const auto& on) { backend::gemm(on, job); }, device_);
+    const Packed& packed = job.linear.packed;
+    if (unpacking_.room(packed) == 0 || job.skips_product ||
+        !can_unpack(job.linear, schedule_.num_experts))
+      return std::visit([&](const auto& on) { backend::gemm(on, job); }, device_);
+    unpacking_.for_each_batch(packed, job.schedule, [&](const UnpackJob& batch) {
+      backend::unpack(std::get<Cuda>(device_), batch);
+      backend::gemm(std::get<Cuda>(device_), batch.narrowed(job));
+    });
   }
 
   /// The gradient of `linear`'s weight, from its `gathered` side and the other.
@@ -61,6 +70,7 @@ class Passes {
  private:
   const Device& device_;
   Schedule schedule_;
+  Unpacking unpacking_;
 };
 
 }  // namespace tokenyard::detail

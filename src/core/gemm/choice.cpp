@@ -5,17 +5,23 @@
 #include <cstdlib>
 
 #include "core/check.h"
+#include "core/gemm/stream_job.h"
 
 namespace tokenyard::detail {
 namespace {
 
 /// Slots per expert, on average, up to which streaming wins. See docs/performance.md.
 constexpr int64_t kStreamedOnGpu = 2;
-constexpr int64_t kStreamedPackedOnGpu = 12;
-constexpr int64_t kStreamedOnCpu = 8;
-/// The stream kernel groups the slots by comparing every pair.
-constexpr int64_t kMostStreamedSlots = 512;
-constexpr int64_t kMostStreamedPackedSlots = 1024;
+constexpr int64_t kStreamedPackedOnGpu = 20;
+constexpr int64_t kStreamedOnCpu = 12;
+constexpr int64_t kStreamedTransposedOnCpu = 1;
+/// One block, or one thread, groups the slots.
+constexpr int64_t kMostStreamedSlots = 8192;
+/// Slots per expert from which many have several groups.
+constexpr int64_t kSlotsForTeams = 7;
+/// Rows per expert from which decoding for each tile costs more than writing and reading the
+/// values.
+constexpr int64_t kRowsForUnpacking = 768;
 
 /// What F.grouped_mm does in one launch.
 bool suits_torch(const LayerShape& shape) {
@@ -81,10 +87,10 @@ GemmOverride gemm_override() {
 
 LayerPath choose_path(const LayerShape& shape, const std::optional<DeviceInfo>& gpu,
                       GemmOverride choice) {
+  const int64_t on_gpu = shape.is_packed ? kStreamedPackedOnGpu : kStreamedOnGpu;
+  const int64_t on_cpu = shape.is_transposed ? kStreamedTransposedOnCpu : kStreamedOnCpu;
   const int64_t streamed =
-      gpu && shape.is_packed
-          ? std::min(kMostStreamedPackedSlots, kStreamedPackedOnGpu * shape.num_experts)
-          : std::min(kMostStreamedSlots, (gpu ? kStreamedOnGpu : kStreamedOnCpu) * shape.num_experts);
+      std::min(kMostStreamedSlots, (gpu ? on_gpu : on_cpu) * shape.num_experts);
   // Data-centre Blackwell's tensor cores are far faster than mma.sync can drive them.
   const bool torch_is_faster = gpu && gpu->capability / 10 == 10;
   const bool wants_torch =
@@ -98,17 +104,43 @@ LayerPath layer_path(const Device& device, const LayerShape& shape) {
   return choose_path(shape, is_gpu ? std::optional(device_info()) : std::nullopt, gemm_override());
 }
 
+int32_t choose_team(const Device& device, int64_t num_slots, int64_t num_experts, const Linear& up,
+                    const Linear& down) {
+  const auto suits = [](const Linear& of) {
+    return of.packed.is_present && has_aligned_weight(of);
+  };
+  const bool has_teams = std::holds_alternative<Cuda>(device) && suits(up) && suits(down) &&
+                         num_slots > kSlotsForTeams * num_experts;
+  return has_teams ? kTeamGroups : 1;
+}
+
+bool can_unpack(const Linear& linear, int32_t num_experts) {
+  const int64_t values = int64_t{linear.packed.rows} * linear.packed.cols;
+  return linear.packed.is_present && weight_suits_tma(linear, num_experts) && values > 0 &&
+         values <= kMaxIndex;
+}
+
+int64_t unpacked_values(const Device& device, int64_t num_rows, int32_t num_experts,
+                        const Linear& up, const Linear& down) {
+  if (std::holds_alternative<Cpu>(device) || num_rows < kRowsForUnpacking * num_experts) return 0;
+  int64_t values = 0;
+  for (const Linear* linear : {&up, &down})
+    values += can_unpack(*linear, num_experts) ? linear->inputs() * linear->outputs() : 0;
+  return values * num_experts / 8;
+}
+
 bool has_aligned_operands(const GemmJob& job) {
   // A transposed weight's ups start in the middle of its rows.
   const bool splits_rows = job.linear.transposed && job.sums_per_column() == 2 &&
                            job.activation.layout == Activation::Layout::kHalves;
-  return is_aligned(job.rows) && is_aligned(job.right) &&
-         has_aligned_weight(job.linear) && is_aligned(job.low_rows) && has_aligned_weight(job.low_linear) &&
+  return is_aligned(job.rows) && is_aligned(job.right) && has_aligned_weight(job.linear) &&
+         is_aligned(job.low_rows) && has_aligned_weight(job.low_linear) &&
          (!splits_rows || job.width() * size_of(job.dtype()) % 16 == 0);
 }
 
 bool is_narrow(const GemmJob& job) {
-  const bool is_plain = job.epilogue == Epilogue::kLinear || job.epilogue == Epilogue::kWeightGradient;
+  const bool is_plain =
+      job.epilogue == Epilogue::kLinear || job.epilogue == Epilogue::kWeightGradient;
   return is_plain && job.width() <= kNarrowColumns && !job.transposes_out &&
          !job.linear.packed.is_present;
 }
@@ -120,11 +152,14 @@ GemmKernel choose_kernel(const GemmJob& job, const DeviceInfo& gpu, GemmOverride
                     job.schedule.num_rows > 0 && job.width() % 8 == 0 &&
                     job.gathers == (job.epilogue != Epilogue::kLinear) && is_aligned(linear.bias) &&
                     (job.gathers ? is_aligned(job.rows) : suits_tma(job.rows)) &&
-                    (is_for_weights || weight_suits_tma(linear, job.schedule.num_experts)) && suits_tma(job.right) && suits_tma(job.low_rows) && suits_tma(job.low_linear.weight, job.low_linear.expert_stride) &&
+                    (is_for_weights || weight_suits_tma(linear, job.schedule.num_experts)) &&
+                    suits_tma(job.right) && suits_tma(job.low_rows) &&
+                    suits_tma(job.low_linear.weight, job.low_linear.expert_stride) &&
                     suits_tma(job.out, job.out_stride) && suits_tma(job.pre) &&
                     suits_tma(job.grad_pre);
-  return fits && !is_narrow(job) && gpu.runs_sm90_gemms && choice != GemmOverride::kPortable ? GemmKernel::kSm90
-                                                                          : GemmKernel::kPortable;
+  return fits && !is_narrow(job) && gpu.runs_sm90_gemms && choice != GemmOverride::kPortable
+             ? GemmKernel::kSm90
+             : GemmKernel::kPortable;
 }
 
 }  // namespace tokenyard::detail

@@ -21,6 +21,16 @@ std::string_view name_of(GemmOverride choice);
 LayerPath choose_path(const LayerShape& shape, const std::optional<DeviceInfo>& gpu,
                       GemmOverride choice);
 
+/// StreamJob's `team`.
+int32_t choose_team(const Device& device, int64_t num_slots, int64_t num_experts, const Linear& up,
+                    const Linear& down);
+
+/// The values of a layer's packed weights that may be unpacked at a time, or 0. See unpacking.h.
+int64_t unpacked_values(const Device& device, int64_t num_rows, int32_t num_experts,
+                        const Linear& up, const Linear& down);
+/// Whether the dense GEMM would take the same kernel, and so give the same bits.
+bool can_unpack(const Linear& linear, int32_t num_experts);
+
 enum class GemmKernel : uint8_t { kPortable, kSm90 };
 
 /// It does not look at the number of rows, so a token's bits do not depend on its batch.

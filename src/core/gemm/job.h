@@ -36,8 +36,8 @@ struct GemmJob {
   bool allows_tf32 = false;
   Matrix out = {};
 
-  /// A second stretch of depth, whose products join the sums: [R, r] rows, which are never gathered,
-  /// times a dense map that is transposed as `linear` is.
+  /// A second stretch of depth, whose products join the sums: [R, r] rows, which are never
+  /// gathered, times a dense map that is transposed as `linear` is.
   ConstMatrix low_rows = {};
   Linear low_linear = {};
 

@@ -9,17 +9,21 @@
 
 namespace tokenyard::detail {
 
-/// The most slots that share one pass over an expert's weights.
 constexpr int kGroupSlots = 8;
+/// The groups of an expert that share one pass over packed weights, where slots are many.
+constexpr int kTeamGroups = 4;
 
+/// Slots with one expert.
 struct Group {
   int32_t expert;              // -1 in a spare entry
-  int32_t slots[kGroupSlots];  // ascending, then -1
+  int32_t slots[kGroupSlots];  // then -1
+
+  TOKENYARD_INLINE static Group spare() { return {-1, {-1, -1, -1, -1, -1, -1, -1, -1}}; }
 };
 
-TOKENYARD_INLINE int64_t most_groups(int64_t num_slots, int64_t num_experts) {
-  return num_slots <= num_experts ? num_slots
-                                  : num_experts + (num_slots - num_experts) / kGroupSlots;
+TOKENYARD_INLINE int64_t most_groups(int64_t num_slots, int64_t num_experts, int64_t team) {
+  const int64_t firsts = lesser(num_slots, num_experts);
+  return team * (firsts + (num_slots - firsts) / (team * kGroupSlots));
 }
 
 /// For each slot that has an expert, out[slot] = linear(in[slot / slots_per_row]). The first of
@@ -38,6 +42,9 @@ struct StreamJob {
   bool is_first;
   int32_t* rows;
   Group* groups;
+  /// Each expert's groups start at a multiple of this: 1, or kTeamGroups.
+  int32_t team;
+  int32_t* counts;  // [E] of scratch
   /// Of rank 0 if there is none. `low` is scratch for each slot's scale * input a'.
   LoRA lora;
   float* low;
@@ -47,7 +54,7 @@ struct StreamJob {
     return static_cast<int32_t>(out.rows);
   }
   [[nodiscard]] TOKENYARD_INLINE int32_t most_groups() const {
-    return static_cast<int32_t>(detail::most_groups(out.rows, num_experts));
+    return static_cast<int32_t>(detail::most_groups(out.rows, num_experts, team));
   }
   [[nodiscard]] TOKENYARD_INLINE bool is_gated() const {
     return activation.layout != Activation::Layout::kUngated;

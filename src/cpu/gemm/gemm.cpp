@@ -1,15 +1,11 @@
-// The grouped GEMM on the host. Threads claim whole tiles as they go, so no sum depends on their
-// number. Both operands are widened a stretch of depth at a time.
-//
-// A weight is never transposed: its values are broadcast, and the vectors run along the rows.
+// The grouped GEMM on the host. Threads claim whole tiles as they go, and the order of a sum
+// depends on neither their number nor the tile's size.
 #include <algorithm>
 #include <array>
-#include <atomic>
 
 #include "core/backend.h"
-#include "core/gemm/tile_order.h"
-#include "cpu/formats/decode.h"
 #include "cpu/gemm/strip.h"
+#include "cpu/gemm/tile_sums.h"
 #include "cpu/runtime/pages.h"
 #include "cpu/runtime/parallel.h"
 
@@ -18,157 +14,156 @@ namespace cpu {
 namespace {
 
 using Layout = Activation::Layout;
-constexpr int kTileSums = 128;
-constexpr int kDepthStep = 64;
-constexpr int kStride = simd::kPanelStride;
-constexpr int kLines = round_up(kTileSums, simd::kPanelLines);
-static_assert(kTileRows == kTileSums && kLines <= kStride);
+
+/// With fewer tiles, they are made narrower, so that many threads have work.
+constexpr int64_t kWantedTiles = 64;
+
+struct Tile {
+  int32_t expert;
+  Span rows;        // of the plan
+  Span cols;        // of the result
+  Span lines = {};  // of a weight's gradient
+};
+
+class Tiles {
+ public:
+  explicit Tiles(const GemmJob& job)
+      : job_(job),
+        is_for_weights_(job.epilogue == Epilogue::kWeightGradient),
+        width_(is_for_weights_ ? job.out.cols : job.width()),
+        per_expert_(ceil_div(job.out.rows, kMostTileRows)),
+        down_(is_for_weights_ ? job.schedule.num_experts * per_expert_ : *job.schedule.num_tiles) {
+    for (const int sums : {kMostTileSums, kMostTileSums / 2, kDotColumns}) {
+      columns_ = sums / job.sums_per_column();
+      across_ = ceil_div(width_, columns_);
+      if (count() >= kWantedTiles) break;
+    }
+  }
+
+  [[nodiscard]] int64_t count() const { return down_ * across_; }
+
+  /// Some tiles of the first three forms have no rows.
+  [[nodiscard]] Tile at(int64_t index) const {
+    const int64_t down = index / across_;
+    const Span cols = Span{0, static_cast<int>(width_)}.part(index % across_ * columns_, columns_);
+    const Segment& segment = is_for_weights_ ? job_.schedule.longest_first[down / per_expert_]
+                                             : job_.schedule.tiles[down];
+    const Span rows{segment.begin, segment.end - segment.begin};
+    if (is_for_weights_) {
+      const Span lines{0, static_cast<int>(job_.out.rows)};
+      return {segment.expert, rows, cols,
+              lines.part(down % per_expert_ * kMostTileRows, kMostTileRows)};
+    }
+    // The schedule's tiles are shorter than these, so there are enough to share the rows evenly.
+    static_assert(kTileRows <= kMostTileRows);
+    const int64_t height =
+        round_up(ceil_div(rows.count, ceil_div(rows.count, kMostTileRows)), simd::kStrip);
+    return {segment.expert,
+            rows.part((down - segment.first_tile) * height, static_cast<int>(height)), cols};
+  }
+
+ private:
+  const GemmJob& job_;
+  bool is_for_weights_;
+  int64_t width_;
+  int64_t per_expert_;
+  int64_t down_;
+  int64_t across_ = 0;
+  int columns_ = 0;
+};
 
 template <class S>
 class TileMultiplier {
  public:
   TileMultiplier(const GemmJob& job, Converter<S> converter)
-      : job_(job), converter_(converter), strip_(job.activation, job.width(), converter) {}
+      : job_(job),
+        converter_(converter),
+        sums_(converter.isa.products(job.dtype())),
+        rows_(job.rows, job.gathers ? job.schedule.tokens : nullptr),
+        strip_(job.activation, job.width(), converter) {}
 
-  void run(const GemmTile& tile) {
-    sums_.fill(0);
+  void run(const Tile& tile) {
+    sums_.clear();
     if (job_.epilogue == Epilogue::kWeightGradient) return weight_gradient(tile);
-    // The tile's lines are one run of the weight's outputs, or one of gates and one of ups.
-    strip_.select(tile.col, kTileSums / job_.sums_per_column());
-    const bool has_halves =
-        job_.sums_per_column() == 2 && job_.activation.layout == Layout::kHalves;
-    const int lines = strip_.count() * job_.sums_per_column();
-    const std::array<Run, 2> runs{
-        Run{has_halves ? tile.col : int64_t{tile.col} * job_.sums_per_column(), 0,
-            has_halves ? lines / 2 : lines},
-        Run{int64_t{job_.width()} + tile.col, lines / 2, has_halves ? lines / 2 : 0}};
-    for (const Stretch& stretch : {Stretch{job_.rows, job_.gathers, job_.linear, job_.depth()},
-                                   Stretch{job_.low_rows, false, job_.low_linear, job_.low_depth()}}) {
-      for (int32_t first = 0; first < stretch.depth; first += kDepthStep) {
-        const int depth = lesser(stretch.depth - first, kDepthStep);
-        widen_rows(stretch, tile, first, depth);
-        for (const Run& run : runs) widen_weights(stretch.linear, tile.expert, run, first, depth);
-        multiply(lines, tile.end - tile.begin, depth, stretch.linear.transposed);
-      }
+    if (tile.rows.count == 0) return;
+    const OutputRuns runs = outputs_of(tile.cols);
+    add(tile, runs, rows_, job_.linear, job_.depth());
+    add(tile, runs, Operand(job_.low_rows, nullptr), job_.low_linear, job_.low_depth());
+    const bool has_bias = job_.linear.bias.data != nullptr;
+    for (int run = 0; has_bias && run < 2 && runs[run].count > 0; ++run) {
+      converter_.read(address_of(job_.linear.bias, tile.expert, runs[run].first),
+                      &bias_[run * kSecondRun], runs[run].count);
     }
-    for (const Run& run : runs) add_bias(tile, run);
-    for (int32_t row = tile.begin; row < tile.end; ++row) finish(tile, row);
+    sums_.for_each_row(tile.rows.count, runs, [&](int i, S* sums) {
+      for (int run = 0; has_bias && run < 2; ++run) {
+        for (int j = run * kSecondRun; j < run * kSecondRun + runs[run].count; ++j)
+          sums[j] += bias_[j];
+      }
+      finish(static_cast<int32_t>(tile.rows.first + i), tile.cols, sums);
+    });
   }
 
  private:
-  struct Run {
-    int64_t output;
-    int line;
-    int count;
-  };
+  static_assert(Strip<S>::kColumns >= kMostTileSums);
 
-  struct Stretch {
-    const ConstMatrix& rows;
-    bool gathers;
-    const Linear& linear;
-    int32_t depth;
-  };
-
-  void multiply(int lines, int width, int depth, bool lines_are_adjacent) {
-    converter_.isa.kernels->multiply_panels[sizeof(S) / 8](
-        {.scalars = scalars_.data(),
-         .line_stride = lines_are_adjacent ? 1 : kDepthStep,
-         .depth_stride = lines_are_adjacent ? kStride : 1,
-         .vectors = vectors_.data(),
-         .sums = sums_.data(),
-         .lines = lines,
-         .width = width,
-         .depth = depth});
+  [[nodiscard]] OutputRuns outputs_of(Span cols) const {
+    if (job_.sums_per_column() == 1) return {cols};
+    if (job_.activation.layout == Layout::kHalves)
+      return {cols, Span{job_.width() + cols.first, cols.count}};
+    return {Span{2 * cols.first, 2 * cols.count}};
   }
 
-  /// Padding reads as zeros.
-  void read_row(const ConstMatrix& rows, int32_t source, int64_t col, S* out, int count) const {
-    if (source < 0) {
-      std::fill_n(out, count, 0);
-    } else {
-      converter_.read(address_of(rows, source, col), out, count);
-    }
+  void add(const Tile& tile, const OutputRuns& runs, const Operand& rows, const Linear& linear,
+           int32_t depth) {
+    if (depth == 0) return;
+    const Operand weight(converter_.isa, linear, tile.expert);
+    linear.transposed ? sums_.add_by_row(rows, tile.rows, weight, runs, depth)
+                      : sums_.add_by_output(rows, tile.rows, weight, runs, depth);
   }
 
-  void widen_rows(const Stretch& stretch, const GemmTile& tile, int32_t first, int depth) {
-    std::array<S, kDepthStep> values;
-    for (int32_t row = tile.begin; row < tile.end; ++row) {
-      read_row(stretch.rows, stretch.gathers ? job_.source(row) : row, first, values.data(), depth);
-      for (int k = 0; k < depth; ++k) vectors_[k * kStride + row - tile.begin] = values[k];
-    }
-  }
-
-  /// Some values of a row of the weight, as it is stored.
-  void read_weights(const Linear& linear, int32_t expert, int64_t row, int64_t col, S* out, int count) const {
-    if (!linear.packed.is_present)
-      return converter_.read(address_of(linear.of(expert), row, col), out, count);
-    if constexpr (std::is_same_v<S, float>) {
-      decode_row(linear.packed, expert, static_cast<int32_t>(row), static_cast<int32_t>(col), count,
-                 out);
-      if (converter_.dtype == DType::kFloat32) return;
-      std::array<uint16_t, kTileSums> rounded;
-      converter_.write(out, rounded.data(), count);
-      converter_.read(rounded.data(), out, count);
-    }
-  }
-
-  void widen_weights(const Linear& linear, int32_t expert, const Run& run, int32_t first, int depth) {
-    if (linear.transposed) {
-      for (int k = 0; run.count > 0 && k < depth; ++k)
-        read_weights(linear, expert, first + k, run.output, &scalars_[k * kStride + run.line], run.count);
-    } else {
-      for (int i = 0; i < run.count; ++i)
-        read_weights(linear, expert, run.output + i, first, &scalars_[(run.line + i) * kDepthStep], depth);
-    }
-  }
-
-  void add_bias(const GemmTile& tile, const Run& run) {
-    if (job_.linear.bias.data == nullptr || run.count == 0) return;
-    std::array<S, kTileSums> bias;
-    converter_.read(address_of(job_.linear.bias, tile.expert, run.output), bias.data(), run.count);
-    for (int i = 0; i < run.count; ++i) {
-      for (int row = 0; row < kTileRows; ++row) sums_[(run.line + i) * kStride + row] += bias[i];
-    }
-  }
-
-  void finish(const GemmTile& tile, int32_t row) {
-    const auto sum = [&](int line) { return sums_[line * kStride + row - tile.begin]; };
-    const int count = strip_.count();
+  void finish(int32_t row, Span cols, S* sums) {
     switch (job_.epilogue) {
       case Epilogue::kLinear: {
         const S weight = job_.is_weighted ? job_.template weight<S>(row) : job_.scale;
-        for (int i = 0; i < count; ++i) strip_.gate[i] = sum(i) * weight;
-        break;
+        if (weight != 1)
+          std::transform(sums, sums + cols.count, sums, [&](S sum) { return sum * weight; });
+        return converter_.write(sums, address_of(job_.out, row, cols.first), cols.count);
       }
-      case Epilogue::kActivate: {
-        const bool is_interleaved = job_.activation.layout == Layout::kInterleaved;
-        for (int i = 0; i < count; ++i) {
-          strip_.gate[i] = sum(is_interleaved ? 2 * i : i);
-          strip_.up[i] = job_.is_gated() ? sum(is_interleaved ? 2 * i + 1 : count + i) : 0;
-        }
-        if (job_.pre.data != nullptr) strip_.store(job_.pre, row);
-        strip_.activate();
-        break;
-      }
+      case Epilogue::kActivate:
+        return activate(row, cols, sums);
       case Epilogue::kActivateBackward:
-        return differentiate(tile, row);
+        return differentiate(row, cols, sums);
       case Epilogue::kWeightGradient:
         return;
     }
-    converter_.write(strip_.gate.data(), address_of(job_.out, row, tile.col), count);
   }
 
-  void differentiate(const GemmTile& tile, int32_t row) {
-    const int64_t end = lesser<int64_t>(tile.col + kTileSums, job_.width());
-    for (int64_t col = tile.col; col < end; col += kDotColumns) {
+  void activate(int32_t row, Span cols, const S* sums) {
+    strip_.select(cols.first, cols.count);
+    if (job_.activation.layout == Layout::kInterleaved) {
+      for (int i = 0; i < cols.count; ++i) {
+        strip_.gate[i] = sums[2 * i];
+        strip_.up[i] = sums[2 * i + 1];
+      }
+    } else {
+      std::copy_n(sums, cols.count, strip_.gate.data());
+      if (job_.is_gated()) std::copy_n(sums + kSecondRun, cols.count, strip_.up.data());
+    }
+    if (job_.pre.data != nullptr) strip_.store(job_.pre, row);
+    strip_.activate();
+    converter_.write(strip_.gate.data(), address_of(job_.out, row, cols.first), cols.count);
+  }
+
+  void differentiate(int32_t row, Span cols, const S* sums) {
+    for (int done = 0; done < cols.count; done += kDotColumns) {
+      const int64_t col = cols.first + done;
       strip_.select(col, kDotColumns);
       S dot = 0;
       if (job_.source(row) < 0) {
         strip_.clear();
       } else {
         strip_.load(job_.pre, row);
-        for (int i = 0; i < strip_.count(); ++i)
-          strip_.grad[i] = sums_[(col - tile.col + i) * kStride + row - tile.begin];
+        std::copy_n(sums + done, strip_.count(), strip_.grad.data());
         dot = strip_.differentiate(job_.template weight<S>(row));
       }
       row_of<S>(job_.dots, row)[col / kDotColumns] = dot;
@@ -178,56 +173,40 @@ class TileMultiplier {
     }
   }
 
-  /// The vectors run along the rows of `out`, whichever operand that is.
-  void weight_gradient(const GemmTile& tile) {
+  /// The lines are the rows of `out`, whichever operand that is.
+  void weight_gradient(const Tile& tile) {
+    const Operand right(job_.right, nullptr);
     const bool swaps = job_.transposes_out;
-    const int of_rows = static_cast<int>(lesser<int64_t>(job_.rows.cols - tile.row, kTileRows));
-    const int of_right = lesser(job_.width() - tile.col, kTileSums);
-    const int lines = swaps ? of_right : of_rows;
-    const int width = swaps ? of_rows : of_right;
-    S* rows = swaps ? vectors_.data() : scalars_.data();
-    S* right = swaps ? scalars_.data() : vectors_.data();
-    for (int32_t first = tile.begin; first < tile.end; first += kDepthStep) {
-      const int depth = lesser(tile.end - first, kDepthStep);
-      for (int k = 0; k < depth; ++k) {
-        read_row(job_.rows, job_.source(first + k), tile.row, rows + k * kStride, of_rows);
-        converter_.read(address_of(job_.right, first + k, tile.col), right + k * kStride, of_right);
-      }
-      multiply(lines, width, depth, true);
-    }
+    sums_.add_outer(swaps ? right : rows_, tile.lines, swaps ? rows_ : right, tile.cols, tile.rows);
     const Matrix out = job_.out_of(tile.expert);
-    for (int i = 0; i < lines; ++i) {
-      converter_.write(
-          &sums_[i * kStride],
-          address_of(out, (swaps ? tile.col : tile.row) + i, swaps ? tile.row : tile.col), width);
-    }
+    sums_.for_each_row(tile.lines.count, {tile.cols}, [&](int i, const S* sums) {
+      converter_.write(sums, address_of(out, tile.lines.first + i, tile.cols.first),
+                       tile.cols.count);
+    });
   }
 
   const GemmJob& job_;
   Converter<S> converter_;
+  TileSums<S> sums_;
+  Operand rows_;
   Strip<S> strip_;
-  alignas(64) std::array<S, kStride * kDepthStep> scalars_{};
-  alignas(64) std::array<S, kStride * kDepthStep> vectors_{};
-  alignas(64) std::array<S, kLines * kStride> sums_;
+  std::array<S, kMostTileSums> bias_{};
 };
 
 }  // namespace
 }  // namespace cpu
 
 void backend::gemm(const Cpu& device, const GemmJob& job) {
-  const TileOrder order(job, cpu::kTileSums);
-  const int64_t count = order.count(job.schedule);
+  const cpu::Tiles tiles(job);
   Matrix all = job.out;
   if (job.out_stride == all.rows * all.stride) all.rows *= job.schedule.num_experts;
   for (const Matrix& out : {all, job.grad_pre.data != nullptr ? job.grad_pre : job.pre})
     cpu::map_pages(device, out);
-  std::atomic<int64_t> next = 0;
   cpu::visit_converter(job.dtype(), [&](auto converter) {
-    cpu::for_ranges(device, count, cpu::kElementsPerTask, [&](int64_t, int64_t) {
-      if (next >= count) return;
-      cpu::TileMultiplier multiplier(job, converter);
-      for (int64_t index = next++; index < count; index = next++)
-        multiplier.run(order.tile(job.schedule, static_cast<uint32_t>(index)));
+    cpu::for_claimed(device, tiles.count(), cpu::kElementsPerTask, [&] {
+      return [&, multiplier = cpu::TileMultiplier(job, converter)](int64_t index) mutable {
+        multiplier.run(tiles.at(index));
+      };
     });
   });
 }

@@ -17,9 +17,10 @@ namespace tokenyard::detail {
 namespace cpu {
 namespace {
 
-/// Few outputs make many tasks. Transposed weights need more, to be read in long enough runs.
-constexpr int kTileOutputs = 64;
-constexpr int kTransposedTileOutputs = 512;
+/// Enough outputs to pay for starting the streams of weights, and for widening the inputs.
+/// Transposed weights need more, to be read in long enough runs.
+constexpr int kTileOutputs = 256;
+constexpr int kTransposedTileOutputs = simd::StreamArgs::kMostOutputs;
 static_assert(kGroupSlots == simd::StreamArgs::kMostInputs);
 
 int members(const Group& group) {
@@ -33,7 +34,7 @@ void list_groups(const StreamJob& job) {
   std::sort(job.rows, end, [&](int32_t a, int32_t b) {
     return std::pair(job.expert(a), a) < std::pair(job.expert(b), b);
   });
-  std::fill_n(job.groups, job.most_groups(), Group{-1, {-1, -1, -1, -1, -1, -1, -1, -1}});
+  std::fill_n(job.groups, job.most_groups(), Group::spare());
   Group* group = job.groups;
   for (const int32_t slot : std::span(job.rows, end)) {
     if (job.expert(slot) < 0) continue;
@@ -54,7 +55,8 @@ float dot_with_row(const ConstFactor& factor, int32_t expert, int64_t row, Value
     const T* values = static_cast<const T*>(factor.data) + place_in(factor, expert, row, 0);
     for (int64_t first = 0; first < factor.cols; first += sums.size()) {
       for (int64_t i = 0; i < std::ssize(sums) && first + i < factor.cols; ++i)
-        sums[i] += static_cast<float>(widen(values[(first + i) * factor.col_stride])) * value_at(first + i);
+        sums[i] += static_cast<float>(widen(values[(first + i) * factor.col_stride])) *
+                   value_at(first + i);
     }
   });
   return std::accumulate(sums.begin(), sums.end(), 0.0F);
@@ -109,7 +111,8 @@ class TileMultiplier {
     const int64_t output = tile.output(place);
     const int64_t offset = group.expert * job_.linear.expert_stride +
                            output * (job_.linear.transposed ? 1 : job_.linear.weight.stride);
-    simd::StreamArgs args{address_of(job_.linear.weight, 0, offset),
+    const bool is_packed = job_.linear.packed.is_present;
+    simd::StreamArgs args{is_packed ? nullptr : address_of(job_.linear.weight, 0, offset),
                           job_.linear.weight.stride,
                           count,
                           job_.in.cols,
@@ -120,10 +123,12 @@ class TileMultiplier {
       args.in[member] = address_of(job_.in, group.slots[member] / job_.slots_per_row);
       args.out[member] = &sums_[member][place];
     }
-    if (job_.linear.packed.is_present) {
-      multiply_packed(args, group.expert, static_cast<int32_t>(output));
+    if (is_packed) {
+      multiply_packed(args, Decoder(isa_, job_.linear.packed, group.expert),
+                      static_cast<int32_t>(output));
     } else {
-      (job_.linear.transposed ? kernels_.multiply_transposed : kernels_.multiply)(args);
+      const simd::ProductKernels& products = isa_.products(job_.in.dtype);
+      (job_.linear.transposed ? products.stream_transposed : products.stream)(args);
     }
     for (int member = 0; job_.has_lora() && member < members(group); ++member) {
       const float* low = job_.low + group.slots[member] * job_.lora.a.rows;
@@ -139,8 +144,18 @@ class TileMultiplier {
     }
   }
 
+  void multiply_packed(const simd::StreamArgs& args, const Decoder& decoder,
+                       int32_t first_output) const {
+    const Packed& packed = job_.linear.packed;
+    if (!packed.is_regular) return multiply_irregular(args, decoder, first_output);
+    const simd::Widener inputs{kernels_.to_floats, static_cast<int>(size_of(job_.in.dtype))};
+    isa_.kernels->stream_packed[static_cast<int>(packed.format)](decoder.args(), first_output,
+                                                                 inputs, args);
+  }
+
   /// Decodes a few rows at a time into L1, and multiplies them there.
-  void multiply_packed(const simd::StreamArgs& whole, int32_t expert, int32_t first_output) const {
+  void multiply_irregular(const simd::StreamArgs& whole, const Decoder& decoder,
+                          int32_t first_output) const {
     constexpr int kRows = 4;
     constexpr int kDepth = 512;
     alignas(64) float weights[kRows][kDepth];
@@ -158,10 +173,10 @@ class TileMultiplier {
       for (int first = 0; first < whole.outputs; first += kRows) {
         part.outputs = lesser(whole.outputs - first, kRows);
         for (int r = 0; r < part.outputs; ++r) {
-          decode_row(job_.linear.packed, expert, first_output + first + r, col,
-                     static_cast<int>(part.depth), weights[r]);
+          decoder.decode(first_output + first + r, col, static_cast<int>(part.depth),
+                         DType::kFloat32, weights[r]);
         }
-        isa_.rows(DType::kFloat32).multiply(part);
+        isa_.products(DType::kFloat32).stream(part);
         for (int i = 0; i < whole.count; ++i) {
           for (int r = 0; r < part.outputs; ++r)
             whole.out[i][first + r] = sums[i][r] + (col > 0 ? whole.out[i][first + r] : 0);
@@ -190,14 +205,17 @@ void backend::stream(const Cpu& device, const StreamJob& job) {
                                        [](const Group& group) { return group.expert >= 0; }));
   const int outputs = job.linear.transposed ? cpu::kTransposedTileOutputs : cpu::kTileOutputs;
   const int64_t tiles = OutputRun::count(job, outputs);
-  // With tiles outermost, threads get equal shares of the large groups and of the small.
-  cpu::for_ranges(device, tiles * std::ssize(groups), outputs * job.in.cols,
-                  [&](int64_t begin, int64_t end) {
-                    cpu::TileMultiplier multiplier(job, isa);
-                    for (int64_t i = begin; i < end; ++i)
-                      multiplier.run(groups[i % groups.size()],
-                                     OutputRun(job, outputs, i / std::ssize(groups)));
-                  });
+  cpu::for_claimed(device, tiles * std::ssize(groups), outputs * job.in.cols, [&] {
+    return [&, multiplier = cpu::TileMultiplier(job, isa)](int64_t item) mutable {
+      // One thread takes all of an expert's groups, so that the later ones find the tile in its
+      // cache.
+      const int64_t first = item / tiles;
+      const int32_t expert = groups[first].expert;
+      if (first > 0 && groups[first - 1].expert == expert) return;
+      for (int64_t i = first; i < std::ssize(groups) && groups[i].expert == expert; ++i)
+        multiplier.run(groups[i], OutputRun(job, outputs, item % tiles));
+    };
+  });
 }
 
 }  // namespace tokenyard::detail

@@ -36,7 +36,7 @@ struct Converter {
 template <class S>
 class Strip {
  public:
-  static constexpr int kColumns = 256;
+  static constexpr int kColumns = 384;
 
   std::array<S, kColumns> gate{};
   std::array<S, kColumns> up{};

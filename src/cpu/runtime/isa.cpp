@@ -8,6 +8,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace tokenyard::detail::cpu {
@@ -17,6 +19,20 @@ struct Candidate {
   Isa isa;
   bool is_supported;
 };
+
+#if defined(__x86_64__)
+/// Linux gives a process the tile registers only if it asks, and may refuse.
+bool may_use_amx() {
+  constexpr unsigned kBFloat16AndTiles = 1U << 22 | 1U << 24;
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  unsigned unused = 0;
+  unsigned features = 0;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return (features & kBFloat16AndTiles) == kBFloat16AndTiles &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 /// From the plainest to the best.
 std::vector<Candidate> candidates() {
@@ -32,6 +48,9 @@ std::vector<Candidate> candidates() {
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   all.push_back({{"avx2", &simd::avx2::kKernels}, avx2});
   all.push_back({{"avx512", &simd::avx512::kKernels}, avx2 && avx512});
+  const bool pairs = avx2 && avx512 && __builtin_cpu_supports("avx512bf16");
+  all.push_back({{"avx512_bf16", &simd::avx512::kKernels, &simd::avx512_bf16::kKernels}, pairs});
+  all.push_back({{"amx", &simd::avx512::kKernels, &simd::amx::kKernels}, pairs && may_use_amx()});
 #elif defined(__aarch64__)
   all.push_back({{"neon", &simd::baseline::kKernels}, true});
 #endif

@@ -11,9 +11,21 @@ struct Isa {
   std::string_view name;
   const simd::Kernels* kernels;
 
-  /// `dtype` must be a float type.
+  /// Products of bfloat16 in place of those in `kernels`, or null.
+  const simd::ProductKernels* pairs = nullptr;
+
+  // `dtype` must be a float type.
   [[nodiscard]] const simd::RowKernels& rows(DType dtype) const {
-    return kernels->rows[static_cast<int>(dtype) - static_cast<int>(DType::kFloat16)];
+    return kernels->rows[index_of(dtype)];
+  }
+  [[nodiscard]] const simd::ProductKernels& products(DType dtype) const {
+    return dtype == DType::kBFloat16 && pairs != nullptr ? *pairs
+                                                         : kernels->products[index_of(dtype)];
+  }
+
+ private:
+  static int index_of(DType dtype) {
+    return static_cast<int>(dtype) - static_cast<int>(DType::kFloat16);
   }
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <utility>
@@ -32,6 +33,18 @@ template <class Body>
 void for_each(const Cpu& device, int64_t count, int64_t cost, const Body& body) {
   for_ranges(device, count, cost, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) body(i);
+  });
+}
+
+/// For items of uneven cost, which threads claim as they go. Each thread that finds work calls
+/// make_worker(), and then worker(item) for each of its items.
+template <class MakeWorker>
+void for_claimed(const Cpu& device, int64_t count, int64_t cost, const MakeWorker& make_worker) {
+  std::atomic<int64_t> next = 0;
+  for_ranges(device, count, cost, [&](int64_t, int64_t) {
+    if (next >= count) return;
+    auto worker = make_worker();
+    for (int64_t item = next++; item < count; item = next++) worker(item);
   });
 }
 

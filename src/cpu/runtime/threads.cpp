@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <exception>
 #include <system_error>
 #include <thread>
 #include <vector>
@@ -51,7 +52,17 @@ ParallelFor threads(int num_threads) {
     const auto start = [&](int task) {
       return count / tasks * task + std::min<int64_t>(task, count % tasks);
     };
-    run_tasks(tasks, [&](int task) { body(start(task), start(task + 1)); });
+    std::vector<std::exception_ptr> errors(tasks);
+    run_tasks(tasks, [&](int task) {
+      try {
+        body(start(task), start(task + 1));
+      } catch (...) {
+        errors[task] = std::current_exception();
+      }
+    });
+    for (const std::exception_ptr& error : errors) {
+      if (error) std::rethrow_exception(error);
+    }
   };
 }
 

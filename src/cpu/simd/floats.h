@@ -19,10 +19,26 @@ Floats read_floats(const typename Format::Element* in) {
   }
 }
 
+/// Fewer than kLanes elements, and then zeros.
+template <class Format>
+Floats read_some_floats(const typename Format::Element* in, int64_t count) {
+  if constexpr (sizeof(*in) == 2) {
+    return Format::widen_in_order(half_of(load_some(in, count * sizeof(*in)), 0));
+  } else if constexpr (sizeof(*in) == 4) {
+    return cast_bits<Floats>(load_some(in, count * sizeof(*in)));
+  } else {
+    Floats values{};
+    for (int lane = 0; lane < count; ++lane) values[lane] = static_cast<float>(in[lane]);
+    return values;
+  }
+}
+
 template <class Format>
 void write_floats(typename Format::Element* out, Floats values) {
   if constexpr (sizeof(typename Format::Element) == 2) {
     store(out, Format::narrow_in_order(values));
+  } else if constexpr (sizeof(typename Format::Element) == 4) {
+    store(out, values);
   } else {
     for (int lane = 0; lane < kLanes; ++lane) out[lane] = values[lane];
   }
@@ -35,10 +51,7 @@ void to_floats(const void* row, float* out, int64_t width) {
   int64_t first = 0;
   for (; first + kLanes <= width; first += kLanes)
     store(out + first, read_floats<Format>(in + first));
-  if (first == width) return;
-  Element padded[kLanes] = {};
-  __builtin_memcpy(padded, in + first, (width - first) * sizeof(Element));
-  store(out + first, read_floats<Format>(padded));
+  if (first < width) store(out + first, read_some_floats<Format>(in + first, width - first));
 }
 
 template <class Format>

@@ -1,62 +1,203 @@
-// Decodes runs of packed weights. core/formats/formats.h says what the codes mean.
+// Decodes packed weights. core/formats/formats.h says what the codes mean.
 #pragma once
 
-#include "cpu/simd/kernels.h"
-#include "cpu/simd/vector.h"
+#include "cpu/simd/floats.h"
+#include "cpu/simd/math.h"
+#include "cpu/simd/products.h"
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
-// Each format's values(run, first, zero) are those of kLanes codes from `first` on, unscaled.
+/// The codes that always share a scale.
+constexpr int kRun = 32;
 
-struct Fp8Codes {
-  static constexpr int kRunBytes = 32;
+// A format is made from a run's factor and zero. Its decode() gives the values of 2 * kLanes codes,
+// divided by kGain. Four-bit codes come as the even columns and then the odd ones.
 
-  /// Placed in a float16, e4m3 is 256 times too small. Only NaN carries into the spare bit.
-  static Floats values(const uint8_t* run, int first, int32_t) {
-    using Bytes [[gnu::vector_size(kLanes)]] = uint8_t;
-    const Shorts codes = __builtin_convertvector(load<Bytes>(run + first), Shorts);
-    const Shorts size = (codes & 0x7f) << 7;
-    return widen_halves((codes & 0x80) << 8 | size | ((size + 0x80) & 0x4000)) * 256;
+class Fp8Codes {
+ public:
+  static constexpr int kBits = 8;
+  /// Placed in a float16, e4m3 is this much too small.
+  static constexpr float kGain = 256;
+
+  Fp8Codes(float factor, uint32_t) : factor_(factor) {}
+
+  void decode(const uint8_t* codes, Floats& first, Floats& second) const {
+    first = values(codes);
+    second = values(codes + kLanes);
+  }
+
+ private:
+  /// The spare bit of the exponent holds a copy of the sign, and only NaN carries into it.
+  [[nodiscard]] Floats values(const uint8_t* codes) const {
+    const Shorts shifted = signed_bytes_as_shorts(codes) << 7;
+    return widen_halves(shifted ^ ((shifted + 0x80) & 0x4000)) * factor_;
+  }
+
+  float factor_;
+};
+
+/// Values::at looks at the low four bits of each lane.
+template <class Values>
+class NibbleCodes {
+ public:
+  static constexpr int kBits = 4;
+  static constexpr float kGain = 1;
+
+  NibbleCodes(float factor, uint32_t zero) : values_(factor, zero) {}
+
+  void decode(const uint8_t* codes, Floats& even, Floats& odd) const {
+    const Words bytes = bytes_as_words(codes);
+    even = values_.at(bytes);
+    odd = values_.at(bytes >> 4);
+  }
+
+ private:
+  Values values_;
+};
+
+#if defined(__AVX512BW__)
+// One shuffle looks codes up in a register of all sixteen values.
+
+struct ValueTable {
+  Floats table;
+
+  [[nodiscard]] Floats at(Words codes) const {
+    return _mm512_maskz_permutexvar_ps(0xffff, cast_bits<__m512i>(codes), table);
   }
 };
 
-inline Ints nibbles(const uint8_t* run, int first) {
-  Words words;
-  Words shifts;
-  for (int lane = 0; lane < kLanes; ++lane) {
-    words[lane] = load<uint32_t>(run + (first + lane) / 8 * 4);
-    shifts[lane] = (first + lane) % 8 * 4;
+struct Mxfp4Values : ValueTable {
+  Mxfp4Values(float factor, uint32_t)
+      : ValueTable{Floats{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6} *
+                   factor} {}
+};
+
+struct Int4Values : ValueTable {
+  Int4Values(float factor, uint32_t zero)
+      : ValueTable{load<Floats>(kByZero.values[zero]) * factor} {}
+
+  struct Tables {
+    alignas(kCacheLine) float values[16][16];
+  };
+  static constexpr Tables kByZero = [] {
+    Tables tables{};
+    for (int zero = 0; zero < 16; ++zero) {
+      for (int code = 0; code < 16; ++code)
+        tables.values[zero][code] = static_cast<float>(code - zero);
+    }
+    return tables;
+  }();
+};
+#else
+struct Mxfp4Values {
+  float factor;
+
+  Mxfp4Values(float scale, uint32_t) : factor(scale) {}
+
+  [[nodiscard]] Floats at(Words codes) const {
+#if defined(__AVX2__)
+    const Floats size = _mm256_permutevar8x32_ps(Floats{0, 0.5, 1, 1.5, 2, 3, 4, 6} * factor,
+                                                 cast_bits<__m256i>(codes));
+#else
+    const auto low = cast_bits<Ints>(codes & 7);
+    const Floats size =
+        cast_bits<Floats>(low < 2 ? -low & (126 << 23) : (low << 22) + (126 << 23)) * factor;
+#endif
+    return cast_bits<Floats>(cast_bits<Words>(size) ^ (codes << 28 & 0x80000000));
   }
-  return cast_bits<Ints>(words >> shifts & 15);
+};
+
+struct Int4Values {
+  float factor;
+  uint32_t zero;
+
+  Int4Values(float scale, uint32_t middle) : factor(scale), zero(middle) {}
+
+  [[nodiscard]] Floats at(Words codes) const {
+    return __builtin_convertvector(cast_bits<Ints>((codes & 15) - zero), Floats) * factor;
+  }
+};
+#endif
+
+using Mxfp4Codes = NibbleCodes<Mxfp4Values>;
+using Int4Codes = NibbleCodes<Int4Values>;
+
+/// Byte 0 is a subnormal and 255 is NaN, and both have the top bit of the mantissa.
+inline void from_e8m0(const void* scales, float* out, int64_t count) {
+  const auto* bytes = static_cast<const uint8_t*>(scales);
+  const auto widen = [](Words words) {
+    return words << 23 | (cast_bits<Words>(words - 1 >= 254) & 1U << 22);
+  };
+  int64_t first = 0;
+  for (; first + kLanes <= count; first += kLanes)
+    store(out + first, widen(bytes_as_words(bytes + first)));
+  if (first == count) return;
+  uint8_t rest[kBytes];
+  store(rest, load_some(bytes + first, count - first));
+  store(out + first, widen(bytes_as_words(rest)));
 }
 
-struct Mxfp4Codes {
-  static constexpr int kRunBytes = 16;
+/// The scales of some runs of a row.
+class RowScales {
+ public:
+  static constexpr int kMost = PackedArgs::kMostColumns / kRun;
 
-  static Floats values(const uint8_t* run, int first, int32_t) {
-    const Ints codes = nibbles(run, first);
-    const Ints size = codes & 7;
-    const Ints bits = size < 2 ? -size & (126 << 23) : (size << 22) + (126 << 23);
-    return cast_bits<Floats>(cast_bits<Words>(bits) | cast_bits<Words>(codes & 8) << 28);
+  /// The columns lie in the blocks from `first_block` on, which the other functions number from 0.
+  void read(const PackedArgs& weight, int row, int first_block, int blocks) {
+    const int64_t index = (row >> weight.row_shift) * weight.scale_stride + first_block;
+    weight.widener.to_floats(weight.scales + index * weight.widener.bytes, factors_, blocks);
+    zeros_ = weight.zeros != nullptr ? weight.zeros + index : kUsual.zeros;
+  }
+
+  [[nodiscard]] float factor(int64_t block) const { return factors_[block]; }
+  [[nodiscard]] uint32_t zero(int64_t block) const { return zeros_[block] & 15U; }
+
+ private:
+  struct Usual {
+    uint8_t zeros[kMost];
+  };
+  static constexpr Usual kUsual = [] {
+    Usual usual{};
+    for (uint8_t& zero : usual.zeros) zero = 8;
+    return usual;
+  }();
+
+  alignas(kCacheLine) float factors_[kMost];
+  const uint8_t* zeros_;
+};
+
+template <class Format>
+struct ExactWriter {
+  using Element = typename Format::Element;
+
+  static void write(Element* out, Floats first, Floats second) {
+    write_floats<Format>(out, first);
+    write_floats<Format>(out + kLanes, second);
   }
 };
 
-struct Int4Codes {
-  static constexpr int kRunBytes = 16;
-
-  static Floats values(const uint8_t* run, int first, int32_t zero) {
-    return __builtin_convertvector(nibbles(run, first) - zero, Floats);
-  }
-};
-
-template <class Codes>
-void decode_runs(const RunArgs& args) {
-  for (int run = 0; run < args.count; ++run) {
-#pragma GCC unroll 8
-    for (int first = 0; first < 32; first += kLanes) {
-      store(args.out + 32 * run + first,
-            Codes::values(args.codes + run * Codes::kRunBytes, first, args.zeros[run]) *
-                args.factors[run]);
+template <class Codes, class Writer>
+void decode(const PackedArgs& weight, int row, int col, int count, void* values) {
+  const int shift = weight.col_shift;
+  const int first_block = col >> shift;
+  RowScales scales;
+  scales.read(weight, row, first_block, ((col + count - 1) >> shift) - first_block + 1);
+  const uint8_t* codes = weight.codes + row * weight.stride + col / 8 * Codes::kBits;
+  auto* out = static_cast<typename Writer::Element*>(values);
+  for (const int end = col + count; col < end; col += kRun) {
+    const int block = (col >> shift) - first_block;
+    // The gain comes first, as the factor times the gain could overflow.
+    const float factor = scales.factor(block);
+    const Codes format(Codes::kGain == 1 ? factor : Codes::kGain, scales.zero(block));
+#pragma GCC unroll 4
+    for (int i = 0; i < kRun;
+         i += 2 * kLanes, codes += kLanes * Codes::kBits / 4, out += 2 * kLanes) {
+      Floats first;
+      Floats second;
+      format.decode(codes, first, second);
+      if constexpr (Codes::kBits == 4) zip(first, second);
+      Codes::kGain == 1 ? Writer::write(out, first, second)
+                        : Writer::write(out, first * factor, second * factor);
     }
   }
 }

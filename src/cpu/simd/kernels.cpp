@@ -4,20 +4,38 @@
 #include "cpu/simd/floats.h"
 #include "cpu/simd/formats.h"
 #include "cpu/simd/fp8.h"
+#include "cpu/simd/packed_stream.h"
 #include "cpu/simd/panels.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/scores.h"
 #include "cpu/simd/stream.h"
+#include "cpu/simd/words.h"
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
 template <class Format>
 constexpr RowKernels row_kernels() {
-  RowKernels kernels{sum<Format>, scale<Format>,     stream_scaled<Format>,
-                     dot<Format>, to_floats<Format>, from_floats<Format>};
-  if constexpr (sizeof(typename Format::Element) <= 4) {
-    kernels.multiply = multiply<Format>;
-    kernels.multiply_transposed = multiply_transposed<Format>;
+  return {sum<Format>, scale<Format>,     stream_scaled<Format>,
+          dot<Format>, to_floats<Format>, from_floats<Format>};
+}
+
+template <class Format>
+constexpr ProductKernels product_kernels() {
+  using Wide = typename Format::Wide;
+  ProductKernels kernels{
+      .values_per_word = 1,
+      .stores_words = Format::kParts == 1,
+      .block_lines = kBlockLines,
+      .to_words = to_words<Format>,
+      .to_strips = to_strips<Format>,
+      .transpose = transpose<Wide>,
+      .multiply_panel = multiply_panel<PlainProducts<Wide, typename Format::Vector>>};
+  if constexpr (sizeof(Wide) == 4) {
+    kernels.stream = stream<WidenedDots<Format>>;
+    kernels.stream_transposed = stream_transposed<Format>;
+    kernels.decode[0] = decode<Fp8Codes, ExactWriter<Format>>;
+    kernels.decode[1] = decode<Mxfp4Codes, ExactWriter<Format>>;
+    kernels.decode[2] = decode<Int4Codes, ExactWriter<Format>>;
   }
   return kernels;
 }
@@ -25,6 +43,8 @@ constexpr RowKernels row_kernels() {
 constexpr Kernels kKernels{
     .rows = {row_kernels<Float16>(), row_kernels<BFloat16>(), row_kernels<Float32>(),
              row_kernels<Float64>()},
+    .products = {product_kernels<Float16>(), product_kernels<BFloat16>(),
+                 product_kernels<Float32>(), product_kernels<Float64>()},
     .stream_bytes = stream_bytes,
     .fence = fence,
     .largest_magnitude = largest_magnitude,
@@ -32,8 +52,8 @@ constexpr Kernels kKernels{
     .scores = {softmax, sigmoids, sqrt_softplus},
     .make_keys = make_keys,
     .top_k = top_k,
-    .decode_runs = {decode_runs<Fp8Codes>, decode_runs<Mxfp4Codes>, decode_runs<Int4Codes>},
-    .multiply_panels = {multiply_panels<float, Floats>, multiply_panels<double, Doubles>},
+    .from_e8m0 = from_e8m0,
+    .stream_packed = {stream_packed<Fp8Codes>, stream_packed<Mxfp4Codes>, stream_packed<Int4Codes>},
     .activate = activate,
     .activate_backward = activate_backward,
 };

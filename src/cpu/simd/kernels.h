@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include "cpu/simd/products.h"
 #include "tokenyard/activation.h"
 
 namespace tokenyard::detail::simd {
@@ -30,48 +31,6 @@ struct SumArgs {
   void* out;           // null to leave the sums in `carry`
 };
 
-/// out[i][o] = the dot product of in[i] with output o's weights.
-struct StreamArgs {
-  static constexpr int kMostInputs = 8;
-
-  const void* weight;
-  int64_t stride;
-  int outputs;
-  int64_t depth;
-  int count;
-  const void* in[kMostInputs];
-  float* out[kMostInputs];
-};
-
-/// The lines of sums that stay in registers.
-constexpr int kPanelLines = 6;
-/// Elements from one row of a panel to the next. A power of two would crowd a few cache sets.
-constexpr int kPanelStride = 144;
-
-/// sums[i][j] += the sum over k of scalars[i * line_stride + k * depth_stride] * vectors[k][j], all
-/// float or all double. It rounds `lines` up to kPanelLines, and `width` up to a vector.
-struct PanelArgs {
-  const void* scalars;
-  int line_stride;
-  int depth_stride;
-  const void* vectors;
-  void* sums;
-  int lines;
-  int width;
-  int depth;
-};
-
-/// Runs of 32 packed weights, each with a scale and a zero.
-struct RunArgs {
-  static constexpr int kMostRuns = 16;
-
-  const uint8_t* codes;
-  float* out;
-  int count;
-  float factors[kMostRuns];
-  int32_t zeros[kMostRuns];
-};
-
 /// For rows of one float type.
 struct RowKernels {
   void (*sum)(const SumArgs& args);
@@ -82,16 +41,13 @@ struct RowKernels {
   void (*stream_scaled)(const void* x, double weight, void* out, int64_t width,
                         const void* upcoming);
   double (*dot)(const void* a, const void* b, int64_t width);
-  /// Fills the rest of the last vector with zeros.
-  void (*to_floats)(const void* row, float* out, int64_t width);
+  ToFloats to_floats;
   void (*from_floats)(const float* in, void* row, int64_t width);
-  /// For [out, in] and for [in, out] weights. Null for float64.
-  void (*multiply)(const StreamArgs& args) = nullptr;
-  void (*multiply_transposed)(const StreamArgs& args) = nullptr;
 };
 
 struct Kernels {
   RowKernels rows[4];  // float16, bfloat16, float32, float64
+  ProductKernels products[4];
   void (*stream_bytes)(const void* in, void* out, int64_t bytes);
   void (*fence)();
 
@@ -108,8 +64,11 @@ struct Kernels {
   /// count + 1 and `ids` for k + 1.
   void (*top_k)(const uint32_t* keys, int count, int k, int32_t* scratch, int32_t* ids);
 
-  void (*decode_runs[3])(const RunArgs& args);  // in the order of WeightFormat
-  void (*multiply_panels[2])(const PanelArgs& args);  // float, double
+  ToFloats from_e8m0;
+  /// ProductKernels::stream for the rows from `first_row` on, for each WeightFormat.
+  void (*stream_packed[3])(const PackedArgs& weight, int first_row, const Widener& inputs,
+                           const StreamArgs& args);
+
   /// Overwrites `gate` with the activation.
   void (*activate)(const Activation& activation, float* gate, const float* up, int count);
   /// Overwrites `gate` and `up` with their gradients, and `grad` with the activation times

@@ -47,7 +47,7 @@ struct BFloat16 : ShortFormat {
   static constexpr int column(int part, int lane) { return lane * 2 + part; }
 
   static Floats widen_in_order(Shorts values) {
-    return cast_bits<Floats>(__builtin_convertvector(values, Words) << 16);
+    return cast_bits<Floats>(shorts_as_words(values) << 16);
   }
   static Shorts narrow_in_order(Floats values) {
     return __builtin_convertvector(round_to_bfloat16(values) >> 16, Shorts);

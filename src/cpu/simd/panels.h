@@ -1,46 +1,103 @@
-// The product of two widened panels. kernels.h says what it does.
+// Lines times a panel, in vector registers. A line's words are broadcast from where they lie.
 #pragma once
 
-#include "cpu/simd/kernels.h"
+#include "cpu/simd/fetcher.h"
 #include "cpu/simd/math.h"
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
 inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return a * b + c; }
 
-/// Keeps kPanelLines by kVectors sums in registers.
-template <class S, class V, int kVectors>
-void multiply_block(const PanelArgs& args, int line, int col) {
-  constexpr int kCount = kBytes / sizeof(S);
-  const S* scalars = static_cast<const S*>(args.scalars) + line * args.line_stride;
-  const S* vectors = static_cast<const S*>(args.vectors) + col;
-  V sums[kPanelLines][kVectors] = {};
-  for (int k = 0; k < args.depth; ++k) {
-    V in[kVectors];
-#pragma GCC unroll 2
-    for (int v = 0; v < kVectors; ++v) in[v] = load<V>(vectors + k * kPanelStride + v * kCount);
-#pragma GCC unroll 8
-    for (int i = 0; i < kPanelLines; ++i) {
-      const V scalar = scalars[i * args.line_stride + k * args.depth_stride] - V{};
-#pragma GCC unroll 2
-      for (int v = 0; v < kVectors; ++v) sums[i][v] = multiply_add(scalar, in[v], sums[i][v]);
+template <class S, class V>
+struct PlainProducts {
+  using Word = S;
+  using Vector = V;
+
+  static V broadcast(const void* word) { return load<S>(word) - V{}; }
+  static V add(V sums, V a, V b) { return multiply_add(a, b, sums); }
+};
+
+/// Twelve sums hide the latency of two units. A single vector gets them from twice the lines.
+constexpr int kRegisterLines = 6;
+constexpr int kRegisterVectors = kRegisters / 8;
+constexpr int kBlockLines = 2 * kRegisterLines;
+
+/// Where a block of sums starts.
+struct Corner {
+  int line;
+  int col;
+  int depth;
+};
+
+/// Keeps kLines by kVectors sums in registers, for up to kSumWords of the depth.
+template <class Products, int kLines, int kVectors>
+[[gnu::noinline]] void multiply_block(const PanelArgs& args, Corner at, Fetcher& fetcher) {
+  using Word = typename Products::Word;
+  using V = typename Products::Vector;
+  constexpr int kCount = kBytes / sizeof(Word);
+  const char* lines = static_cast<const char*>(args.lines) + at.line * args.line_bytes;
+  const int64_t line_bytes = args.line_bytes;
+  const Word* columns[kVectors];
+  V sums[kLines * kVectors];
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v) {
+    const int col = at.col + v * kCount;
+    columns[v] =
+        static_cast<const Word*>(args.panel) + col / kStrip * args.strip_stride + col % kStrip;
+  }
+#pragma GCC unroll 24
+  for (int i = 0; i < kLines * kVectors; ++i) sums[i] = V{};
+  const int64_t end = smaller(at.depth + kSumWords, args.depth);
+  for (int64_t k = at.depth; k < end;) {
+    fetcher.step();
+#pragma GCC unroll 1
+    for (const int64_t pause = smaller(k + kStrip, end); k < pause; ++k) {
+      V in[kVectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) in[v] = load<V>(columns[v] + k * kStrip);
+#pragma GCC unroll 12
+      for (int i = 0; i < kLines; ++i) {
+        const V word = Products::broadcast(lines + i * line_bytes + k * sizeof(Word));
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v)
+          sums[i * kVectors + v] = Products::add(sums[i * kVectors + v], word, in[v]);
+      }
     }
   }
-#pragma GCC unroll 16
-  for (int i = 0; i < kPanelLines * kVectors; ++i) {
-    S* out = static_cast<S*>(args.sums) + (line + i / kVectors) * kPanelStride + col +
-             i % kVectors * kCount;
-    store(out, load<V>(out) + sums[i / kVectors][i % kVectors]);
+  Word* const corner = static_cast<Word*>(args.sums) + at.line * args.sums_stride + at.col;
+  const int stride = args.sums_stride;
+  const bool accumulates = args.accumulates || at.depth > 0;
+#pragma GCC unroll 24
+  for (int i = 0; i < kLines * kVectors; ++i) {
+    Word* out = corner + i / kVectors * stride + i % kVectors * kCount;
+    store(out, accumulates ? load<V>(out) + sums[i] : sums[i]);
   }
 }
 
-template <class S, class V>
-void multiply_panels(const PanelArgs& args) {
-  constexpr int kCount = kBytes / sizeof(S);
-  for (int col = 0; col < args.width; col += 2 * kCount) {
-    for (int line = 0; line < args.lines; line += kPanelLines) {
-      args.width - col > kCount ? multiply_block<S, V, 2>(args, line, col)
-                                : multiply_block<S, V, 1>(args, line, col);
+template <class Products, int kVectors>
+void multiply_columns(const PanelArgs& args, Corner at, int vectors, Fetcher& fetcher) {
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors)
+      return multiply_columns<Products, kVectors - 1>(args, at, vectors, fetcher);
+  } else if (args.count > kRegisterLines) {
+    return multiply_block<Products, kBlockLines, 1>(args, at, fetcher);
+  }
+  for (; at.line < args.count; at.line += kRegisterLines)
+    multiply_block<Products, kRegisterLines, kVectors>(args, at, fetcher);
+}
+
+template <class Products>
+void multiply_panel(const PanelArgs& args) {
+  constexpr int kCount = kBytes / sizeof(typename Products::Word);
+  const int vectors = multiples(args.width, kCount);
+  const int blocks = multiples(vectors, kRegisterVectors);
+  const int passes = vectors == 1 ? 1 : blocks * multiples(args.count, kRegisterLines);
+  Fetcher fetcher(args.upcoming, passes * multiples(args.depth, kStrip));
+  for (int depth = 0; depth < args.depth; depth += kSumWords) {
+    for (int block = 0, done = 0; block < blocks; ++block) {
+      const int own = multiples(vectors - done, blocks - block);
+      multiply_columns<Products, kRegisterVectors>(args, {0, done * kCount, depth}, own, fetcher);
+      done += own;
     }
   }
 }

@@ -1,83 +1,135 @@
-// Some outputs of a weight times one input. kernels.h says what each function does.
+// Some outputs of a weight times a few inputs. products.h says what each function does.
 #pragma once
 
 #include "cpu/simd/floats.h"
 #include "cpu/simd/math.h"
+#include "cpu/simd/products.h"
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
-/// kRows rows share each load of the input, and keep as many streams of weights in flight.
-template <class Format, int kRows>
-void multiply_rows(const typename Format::Element* weight, int64_t stride, const void* in,
-                   int64_t depth, float* out, int out_stride) {
-  using P = Pack<Format>;
-  Floats sums[kRows][Format::kParts];
-#pragma GCC unroll 8
-  for (int i = 0; i < kRows * Format::kParts; ++i) sums[i % kRows][i / kRows] = Floats{};
+/// The inputs that share one reading of four rows, as the registers allow.
+constexpr int kRegisterInputs = kRegisters / 8;
+
+template <class Format>
+struct WidenedDots {
+  using Element = typename Format::Element;
+  static constexpr int kCount = Format::kCount;
+
+  static Pack<Format> read(const void* row, int64_t first, int64_t count) {
+    return Pack<Format>::read(row, first, count);
+  }
+  static Floats add(Floats sums, const Pack<Format>& a, const Pack<Format>& b) {
+    for (int part = 0; part < Format::kParts; ++part)
+      sums = multiply_add(a.parts[part], b.parts[part], sums);
+    return sums;
+  }
+};
+
+/// Takes kRows rows that are `apart` outputs from each other, and up to kInputs inputs.
+template <class Dots, int kRows, int kInputs>
+void stream_rows(const StreamArgs& args, int row, int apart, int input) {
+  if constexpr (kInputs > 1) {
+    if (args.count - input < kInputs)
+      return stream_rows<Dots, kRows, kInputs - 1>(args, row, apart, input);
+  }
+  const auto* weight = static_cast<const typename Dots::Element*>(args.weight) + row * args.stride;
+  const int64_t stride = apart * args.stride;
+  // Later inputs find these rows in the cache, and so fetch the next ones.
+  const int64_t ahead = 16 * kCacheLine + (input > 0 ? args.stride * sizeof(*weight) : 0);
+  const void* in[kInputs];
+  for (int i = 0; i < kInputs; ++i) in[i] = args.in[input + i];
+  Floats sums[kRows * kInputs];
+#pragma GCC unroll 16
+  for (int i = 0; i < kRows * kInputs; ++i) sums[i] = Floats{};
   const auto step = [&](int64_t first, int64_t count) __attribute__((always_inline)) {
-    const P x = P::read(in, first, count);
 #pragma GCC unroll 4
-    for (int row = 0; row < kRows; ++row) {
-      const P w = P::read(weight + row * stride, first, count);
-      prefetch(weight + row * stride, first * sizeof(*weight) + 8 * kCacheLine);
-      for (int part = 0; part < Format::kParts; ++part)
-        sums[row][part] = multiply_add(w.parts[part], x.parts[part], sums[row][part]);
+    for (int r = 0; r < kRows; ++r) {
+      const auto values = Dots::read(weight + r * stride, first, count);
+      prefetch(weight + r * stride + first, ahead);
+#pragma GCC unroll 4
+      for (int i = 0; i < kInputs; ++i)
+        sums[r * kInputs + i] =
+            Dots::add(sums[r * kInputs + i], values, Dots::read(in[i], first, count));
     }
   };
   int64_t first = 0;
-  for (; first + Format::kCount <= depth; first += Format::kCount) step(first, Format::kCount);
-  if (first < depth) step(first, depth - first);
-#pragma GCC unroll 4
-  for (int row = 0; row < kRows; ++row)
-    out[row * out_stride] = total<float>(
-        Format::kParts == 1 ? sums[row][0] : sums[row][0] + sums[row][Format::kParts - 1]);
+  for (; first + Dots::kCount <= args.depth; first += Dots::kCount) step(first, Dots::kCount);
+  if (first < args.depth) step(first, args.depth - first);
+#pragma GCC unroll 16
+  for (int i = 0; i < kRows * kInputs; ++i)
+    args.out[input + i % kInputs][row + i / kInputs * apart] = total<float>(sums[i]);
 }
 
-template <class Format>
-void multiply(const StreamArgs& args) {
+template <class Dots>
+void stream(const StreamArgs& args) {
   constexpr int kRows = 4;
-  const auto* weight = static_cast<const typename Format::Element*>(args.weight);
   // Rows that go together lie far apart, so that each stream runs on into its next row.
   const int apart = args.outputs / kRows;
   for (int row = 0; row < apart; ++row) {
-    for (int i = 0; i < args.count; ++i)
-      multiply_rows<Format, kRows>(weight + row * args.stride, apart * args.stride, args.in[i],
-                                   args.depth, args.out[i] + row, apart);
+    for (int i = 0; i < args.count; i += kRegisterInputs)
+      stream_rows<Dots, kRows, kRegisterInputs>(args, row, apart, i);
   }
   for (int row = apart * kRows; row < args.outputs; ++row) {
-    for (int i = 0; i < args.count; ++i)
-      multiply_rows<Format, 1>(weight + row * args.stride, 0, args.in[i], args.depth,
-                               args.out[i] + row, 0);
+    for (int i = 0; i < args.count; ++i) stream_rows<Dots, 1, 1>(args, row, 0, i);
   }
 }
 
+/// Some rows of an [in, out] weight, the inputs' values for them, and the sums so far, in packs.
+struct ColumnSums {
+  static constexpr int kRows = 8;
+
+  alignas(kCacheLine) float sums[StreamArgs::kMostInputs][StreamArgs::kMostOutputs + kLanes];
+  float inputs[StreamArgs::kMostInputs][kRows + kLanes];
+};
+
+template <class Format, int kInputs>
+void stream_columns(const StreamArgs& args, int64_t first, int rows, int input, ColumnSums& of) {
+  if constexpr (kInputs > 1) {
+    if (args.count - input < kInputs)
+      return stream_columns<Format, kInputs - 1>(args, first, rows, input, of);
+  }
+  using P = Pack<Format>;
+  const int64_t stride = args.stride;
+  const auto* weight = static_cast<const typename Format::Element*>(args.weight) + first * stride;
+  const auto step = [&](int col, int count) __attribute__((always_inline)) {
+    P sums[kInputs];
+#pragma GCC unroll 4
+    for (int i = 0; i < kInputs; ++i) sums[i] = P::restore(of.sums[input + i], col);
+    for (int r = 0; r < rows; ++r) {
+      const P values = P::read(weight + r * stride, col, count);
+      prefetch<false>(weight, ((r + 2 * ColumnSums::kRows) * stride + col) * sizeof(*weight));
+#pragma GCC unroll 4
+      for (int i = 0; i < kInputs; ++i) {
+        const Floats x = splat(of.inputs[input + i][r]);
+        sums[i] = P::of(
+            [&](int part) { return multiply_add(values.parts[part], x, sums[i].parts[part]); });
+      }
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < kInputs; ++i) sums[i].save(of.sums[input + i], col);
+  };
+  int col = 0;
+  for (; col + Format::kCount <= args.outputs; col += Format::kCount) step(col, Format::kCount);
+  if (col < args.outputs) step(col, args.outputs - col);
+}
+
 template <class Format>
-void multiply_transposed(const StreamArgs& args) {
-  using Element = typename Format::Element;
-  const int whole = args.outputs / kLanes * kLanes;
-  for (int i = 0; i < args.count; ++i)
-    __builtin_memset(args.out[i], 0, args.outputs * sizeof(float));
-  for (int64_t first = 0; first < args.depth; first += kLanes) {
-    const int rows = args.depth - first < kLanes ? static_cast<int>(args.depth - first) : kLanes;
-    const Element* weight = static_cast<const Element*>(args.weight) + first * args.stride;
-    for (int i = 0; i < args.count; ++i) {
-      float x[kLanes];
-      to_floats<Format>(static_cast<const Element*>(args.in[i]) + first, x, rows);
-      for (int col = 0; col < whole; col += kLanes) {
-        Floats sum{};
-        for (int row = 0; row < rows; ++row) {
-          prefetch(weight, ((row + kLanes) * args.stride + col) * sizeof(Element));
-          sum = multiply_add(read_floats<Format>(weight + row * args.stride + col), splat(x[row]),
-                             sum);
-        }
-        store(args.out[i] + col, load<Floats>(args.out[i] + col) + sum);
-      }
-      for (int row = 0; whole < args.outputs && row < rows; ++row) {
-        float rest[kLanes];
-        to_floats<Format>(weight + row * args.stride + whole, rest, args.outputs - whole);
-        for (int col = whole; col < args.outputs; ++col)
-          args.out[i][col] += rest[col - whole] * x[row];
-      }
+void stream_transposed(const StreamArgs& args) {
+  ColumnSums of;
+  for (int i = 0; i < args.count; ++i) __builtin_memset(of.sums[i], 0, sizeof(of.sums[i]));
+  for (int64_t first = 0; first < args.depth; first += ColumnSums::kRows) {
+    const auto rows = static_cast<int>(smaller<int64_t>(args.depth - first, ColumnSums::kRows));
+    for (int i = 0; i < args.count; ++i)
+      to_floats<Format>(static_cast<const typename Format::Element*>(args.in[i]) + first,
+                        of.inputs[i], rows);
+    for (int i = 0; i < args.count; i += kRegisterInputs)
+      stream_columns<Format, kRegisterInputs>(args, first, rows, i, of);
+  }
+  for (int i = 0; i < args.count; ++i) {
+    for (int place = 0; place < multiples(args.outputs, Format::kCount) * Format::kCount; ++place) {
+      const int own = place % Format::kCount;
+      const int col = place - own + Format::column(own / kLanes, own % kLanes);
+      if (col < args.outputs) args.out[i][col] = of.sums[i][place];
     }
   }
 }

@@ -20,6 +20,11 @@ constexpr int kBytes = 16;
 #endif
 constexpr int kLanes = kBytes / 4;
 constexpr int kCacheLine = 64;
+#if defined(__AVX512BW__) || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
 
 using Floats [[gnu::vector_size(kBytes)]] = float;
 using Doubles [[gnu::vector_size(kBytes)]] = double;
@@ -44,16 +49,29 @@ void store(void* address, V vector) {
   __builtin_memcpy(address, &vector, sizeof(V));
 }
 
-// For the ends of rows.
+// For the ends of rows, which are shorter than a vector.
+#if defined(__AVX512BW__)
+inline Words load_some(const void* address, uint64_t bytes) {
+  return cast_bits<Words>(_mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, address));
+}
+#else
 [[gnu::noinline]] inline Words load_some(const void* address, uint64_t bytes) {
   Words words{};
   __builtin_memcpy(&words, address, bytes);
   return words;
 }
+#endif
 
 [[gnu::noinline]] inline void store_some(void* address, Words words, uint64_t bytes) {
   __builtin_memcpy(address, &words, bytes);
 }
+
+// The standard library's would be shared between instruction sets.
+template <class T>
+constexpr T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+constexpr int multiples(int count, int of) { return (count + of - 1) / of; }
 
 /// The bytes from `address` up to the next cache line.
 inline int64_t to_next_line(const void* address) {
@@ -61,8 +79,10 @@ inline int64_t to_next_line(const void* address) {
 }
 
 /// The offset may lie beyond the array.
-inline void prefetch(const void* base, uint64_t offset) {
-  __builtin_prefetch(cast_bits<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+template <bool kIsForL1 = true>
+void prefetch(const void* base, uint64_t offset) {
+  __builtin_prefetch(cast_bits<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
+                     kIsForL1 ? 3 : 2);
 }
 
 /// Bypasses the cache. `address` must be aligned to the vector.
@@ -102,6 +122,57 @@ inline Words join(Shorts low, Shorts high) {
   using Longs [[gnu::vector_size(16)]] = uint64_t;
   return cast_bits<Words>(Longs{cast_bits<uint64_t>(low), cast_bits<uint64_t>(high)});
 #endif
+}
+
+inline Words shorts_as_words(Shorts values) {
+#if defined(__AVX512BW__)
+  return cast_bits<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, cast_bits<__m256i>(values)));
+#elif defined(__AVX2__)
+  return cast_bits<Words>(_mm256_cvtepu16_epi32(cast_bits<__m128i>(values)));
+#else
+  return __builtin_convertvector(values, Words);
+#endif
+}
+
+/// kLanes bytes.
+inline Words bytes_as_words(const uint8_t* bytes) {
+#if defined(__AVX512BW__)
+  return cast_bits<Words>(_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(bytes)));
+#elif defined(__AVX2__)
+  return cast_bits<Words>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))));
+#else
+  return (load<uint32_t>(bytes) + Words{}) >> Words{0, 8, 16, 24} & 0xff;
+#endif
+}
+
+/// kLanes bytes, with their signs extended.
+inline Shorts signed_bytes_as_shorts(const uint8_t* bytes) {
+#if defined(__AVX512BW__)
+  return cast_bits<Shorts>(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
+#elif defined(__AVX2__)
+  return cast_bits<Shorts>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(bytes))));
+#else
+  using Bytes [[gnu::vector_size(kLanes)]] = int8_t;
+  return __builtin_convertvector(load<Bytes>(bytes), Shorts);
+#endif
+}
+
+/// Takes lanes from a and b by turns. The first half of them goes to a.
+[[gnu::always_inline]] inline void zip(Floats& a, Floats& b) {
+#if defined(__AVX512BW__)
+  const Ints order{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  const Floats first = _mm512_permutex2var_ps(a, cast_bits<__m512i>(order), b);
+  b = _mm512_permutex2var_ps(a, cast_bits<__m512i>(order + 8), b);
+#elif defined(__AVX2__)
+  const Floats low = _mm256_unpacklo_ps(a, b);
+  const Floats high = _mm256_unpackhi_ps(a, b);
+  const Floats first = _mm256_permute2f128_ps(low, high, 0x20);
+  b = _mm256_permute2f128_ps(low, high, 0x31);
+#else
+  const Floats first{a[0], b[0], a[1], b[1]};
+  b = Floats{a[2], b[2], a[3], b[3]};
+#endif
+  a = first;
 }
 
 inline Floats widen_halves(Shorts halves) {
@@ -153,13 +224,14 @@ inline Words round_to_bfloat16(Floats values) {
 /// The sum of a vector's lanes, by halves.
 template <class Wide, class V>
 Wide total(V vector) {
-  constexpr int kCount = kBytes / sizeof(Wide);
-  Wide lanes[kCount];
-  store(lanes, vector);
-  for (int half = kCount / 2; half > 0; half /= 2) {
-    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  if constexpr (sizeof(V) == 2 * sizeof(Wide)) {
+    return vector[0] + vector[1];
+  } else {
+    using Half [[gnu::vector_size(sizeof(V) / 2)]] = Wide;
+    Half halves[2];
+    store(halves, vector);
+    return total<Wide>(halves[0] + halves[1]);
   }
-  return lanes[0];
 }
 
 }  // namespace tokenyard::detail::simd::TOKENYARD_ISA

@@ -193,7 +193,8 @@ template <class T, class Format, int kCount>
 class RunDecoder {
  public:
   /// A lane that is not live multiplies its codes by 0.
-  __device__ __forceinline__ RunDecoder(DType dtype, const PendingScales<kCount>& scales, bool is_live = true)
+  __device__ __forceinline__ RunDecoder(DType dtype, const PendingScales<kCount>& scales,
+                                        bool is_live = true)
       : is_live_(is_live) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -218,13 +219,16 @@ class RunDecoder {
   __device__ __forceinline__ void with_decode(Visit visit) const {
     if constexpr (std::is_same_v<Exact, T>) {
       if (ballot(!is_exact_) == 0) [[likely]] {
-        return visit(decode_with(
-            [this](uint32_t pair, int i) { return multiply_add_pairs<T>(pair, pairs_[i], 0x80008000); }));
+        return visit(decode_with([this](uint32_t pair, int i) {
+          return multiply_add_pairs<T>(pair, pairs_[i], 0x80008000);
+        }));
       }
     }
     visit(decode_with([this](uint32_t pair, int i) {
       const float kept = scales_[i].factor;
-      const float factor = !is_live_ ? 0 : Format::kTakesFloatScales ? kept : from_e8m0(bits_of_float(kept));
+      const float factor = !is_live_                   ? 0
+                           : Format::kTakesFloatScales ? kept
+                                                       : from_e8m0(bits_of_float(kept));
       return narrow_pair<T>(widen(Exact{static_cast<uint16_t>(pair)}) * Own::kUnit * factor,
                             widen(Exact{static_cast<uint16_t>(pair >> 16)}) * Own::kUnit * factor);
     }));

@@ -45,6 +45,7 @@ void backend::zero_padding(const Cuda&, const Routes&, const Matrix&) { refuse()
 void backend::stream(const Cuda&, const StreamJob&) { refuse(); }
 void backend::quantize(const Cuda&, const QuantizeJob&) { refuse(); }
 void backend::dequantize(const Cuda&, const Packed&, const Matrix&) { refuse(); }
+void backend::unpack(const Cuda&, const UnpackJob&) { refuse(); }
 size_t backend::cumsum_bytes(const Cuda&, int64_t, int64_t) { refuse(); }
 void backend::cumsum(const Cuda&, const CumsumJob&, Arena) { refuse(); }
 void backend::plan_from_seats(const Cuda&, const SeatsJob&) { refuse(); }

@@ -37,7 +37,8 @@ struct Config {
   using LoadA = Loader<A, kForm == Form::kGathersLeft>;
   using LoadB = Loader<B, kForm == Form::kGathersRight>;
   static constexpr bool kIsNarrow = kAligned && Shape::kColumns == kNarrowColumns;
-  static constexpr bool kTakesPacked = !kIsNarrow && (sizeof(T) == 2 || (sizeof(T) == 4 && !kAligned));
+  static constexpr bool kTakesPacked =
+      !kIsNarrow && (sizeof(T) == 2 || (sizeof(T) == 4 && !kAligned));
   using DecodeB = std::conditional_t<kAligned, RunLoader<T, B, Shape::kThreads>,
                                      PlainPackedLoader<T, B, Shape::kThreads>>;
 };
@@ -45,8 +46,8 @@ struct Config {
 /// Runs the pipeline over `steps` stages. Copies go on past the end, where they write zeros,
 /// because a branch would keep them from mingling with the products.
 template <class C, bool kAllLive, class LoadB>
-__device__ __forceinline__ void multiply(typename C::Sums& sums, typename C::LoadA& a,
-                                         LoadB& b, int steps) {
+__device__ __forceinline__ void multiply(typename C::Sums& sums, typename C::LoadA& a, LoadB& b,
+                                         int steps) {
   constexpr int kStages = C::Blocks::kStages;
   constexpr int kStageBytes = C::Blocks::kStageBytes;
   const auto next = [](int stage) {
@@ -235,7 +236,8 @@ void launch_gemm(const Cuda& device, GemmJob job) {
         device, order.most(job.schedule), block, job, order);
   };
   if (job.transposes_out) {
-    if constexpr (!kAligned || Shape::kColumns != kNarrowColumns) run.template operator()<Form::kGathersRight>();
+    if constexpr (!kAligned || Shape::kColumns != kNarrowColumns)
+      run.template operator()<Form::kGathersRight>();
   } else if (job.epilogue == Epilogue::kWeightGradient) {
     run.template operator()<Form::kGathersLeft>();
   } else if (job.linear.transposed) {

@@ -79,11 +79,12 @@ class RunLoader {
     const int32_t col = lesser(at_.col, packed_.cols - kRun);
     visit_format(packed_.format, [&](auto format) {
       using Format = decltype(format);
-      const auto codes =
-          RunCodes<Format>::load(packed_.codes_of(expert_, row), col / kRun);
+      const auto codes = RunCodes<Format>::load(packed_.codes_of(expert_, row), col / kRun);
 #pragma unroll
       for (int v = 0; v < codes.kVectors; ++v) codes_[v] = codes.vectors[v];
-      scale_.template load<Format>({packed_, expert_}, [&](int) { return ExpertScales::of_row(packed_, row) + ExpertScales::of_col(packed_, col); });
+      scale_.template load<Format>({packed_, expert_}, [&](int) {
+        return ExpertScales::of_row(packed_, row) + ExpertScales::of_col(packed_, col);
+      });
     });
   }
 
@@ -107,7 +108,8 @@ class PlainPackedLoader {
       : packed_(packed), expert_(expert) {
 #pragma unroll
     for (int i = 0; i < Vectors::kCount; ++i)
-      at_[i] = WeightPlace::of<Stage>(Vectors::row(i), Vectors::vector() * kPerVector<T>, run_of_line);
+      at_[i] =
+          WeightPlace::of<Stage>(Vectors::row(i), Vectors::vector() * kPerVector<T>, run_of_line);
   }
 
   __device__ void copy(int stage, int) const {

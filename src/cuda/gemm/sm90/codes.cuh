@@ -77,7 +77,8 @@ class CodeLoader {
     const auto end = static_cast<int32_t>(kAcrossB ? first + 1 : packed.scales.cols);
 #pragma unroll 1
     for (int32_t row = (kAcrossB ? 0 : line) + lane(); row < rows; row += step) {
-      const int64_t start = packed.first_scale(expert) + (row >> packed.row_shift) * packed.scales.stride;
+      const int64_t start =
+          packed.first_scale(expert) + (row >> packed.row_shift) * packed.scales.stride;
 #pragma unroll 1
       for (int32_t col = first; col < end; col += kSectorBytes / size) {
         prefetch_to_l2(row_of<char>(packed.scales, 0) + (start + col) * size);
@@ -98,7 +99,8 @@ template <class T, class Format, bool kAcrossB>
 class PanelDecoder {
  public:
   /// `warp` counts through both groups.
-  __device__ __forceinline__ PanelDecoder(const GemmJob& job, const GemmTile& tile, CodeTurn& turn, int warp)
+  __device__ __forceinline__ PanelDecoder(const GemmJob& job, const GemmTile& tile, CodeTurn& turn,
+                                          int warp)
       : packed_(job.linear.packed),
         own_(packed_, tile.expert),
         turn_(turn),

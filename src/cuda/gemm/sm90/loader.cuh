@@ -104,14 +104,16 @@ class Loader {
   }
 
   __device__ __forceinline__ void load_rows(const GemmTile& tile) {
-    const int steps = (job_.depth() + kPanel - 1) / kPanel + (job_.low_depth() + kPanel - 1) / kPanel;
+    const int steps =
+        (job_.depth() + kPanel - 1) / kPanel + (job_.low_depth() + kPanel - 1) / kPanel;
     const int panels = (tile.end - tile.begin + kPanel - 1) / kPanel;  // of A, that have rows
     const int32_t output = TileOutputs(job_, tile).at(warp_ * kPanel);
     if (kIsPacked && job_.depth() > 0) codes_.prefetch_scales(tile.expert, output);
     const int first_row = thread() / 8;
     const int col = thread() % 8 * kPerVector;
     const uint32_t place = swizzled(first_row, thread() % 8);
-    // Decoding takes some of our registers, so the eight lanes that share these rows then hold one each.
+    // Decoding takes some of our registers, so the eight lanes that share these rows then hold one
+    // each.
     int32_t tokens[kGathered];
 #pragma unroll
     for (int i = 0; kGathers && i < (kIsPacked ? 1 : kGathered); ++i) {

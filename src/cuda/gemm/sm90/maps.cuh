@@ -35,13 +35,15 @@ inline CUtensorMap map_of(const ConstMatrix& first, int box_rows, int64_t parts 
   const int64_t size = size_of(first.dtype);
   const std::array strides{wide(size * first.stride),
                            wide(size * (parts > 1 ? part_stride : first.stride))};
-  const std::array<cuuint32_t, 3> box{static_cast<cuuint32_t>(box_cols), static_cast<cuuint32_t>(box_rows), 1};
+  const std::array<cuuint32_t, 3> box{static_cast<cuuint32_t>(box_cols),
+                                      static_cast<cuuint32_t>(box_rows), 1};
   const std::array<cuuint32_t, 3> steps{1, 1, 1};
   const CUresult status =
-      encode(&map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(first.data), sizes.data(),
-             strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             size == 1 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
+             const_cast<void*>(first.data), sizes.data(), strides.data(), box.data(), steps.data(),
+             CU_TENSOR_MAP_INTERLEAVE_NONE,
+             size == 1 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error(
         "tokenyard: CUDA could not describe a matrix to the copy engine: error " +
@@ -61,8 +63,7 @@ inline CUtensorMap map_like_pre(const GemmJob& job, ConstMatrix matrix, int box_
 inline CUtensorMap map_of_weight(const Linear& linear, int32_t experts) {
   const Packed& packed = linear.packed;
   if (!packed.is_present) return map_of(linear.weight, kPanel, experts, linear.expert_stride);
-  return map_of(packed.codes, kPanel, experts, packed.expert_stride,
-                kPanel * packed.bits / 8);
+  return map_of(packed.codes, kPanel, experts, packed.expert_stride, kPanel * packed.bits / 8);
 }
 
 inline Maps maps_of(const GemmJob& job) {

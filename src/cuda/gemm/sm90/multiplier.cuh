@@ -65,7 +65,8 @@ class Multiplier {
   using Layout = Activation::Layout;
   static constexpr bool kIsGradient = kEpilogue == Epilogue::kWeightGradient;
   static constexpr bool kHolds = kEpilogue != Epilogue::kActivateBackward;
-  /// Whether results wait in registers for the next tile's products. Decoding needs those registers.
+  /// Whether results wait in registers for the next tile's products. Decoding needs those
+  /// registers.
   static constexpr bool kKeeps = kHolds && !kIsPacked;
   static constexpr bool kMayLackDepth = kIsGradient || !kHolds;
 
@@ -98,9 +99,11 @@ class Multiplier {
     if constexpr (kIsPacked) {
       const int steps = (job_.depth() + kPanel - 1) / kPanel;
       visit_format(job_.linear.packed.format, [&](auto format) {
-        PanelDecoder<T, decltype(format), kAcrossB> decoder(job_, tile, code_turn_, 4 * group_ + warp_);
+        PanelDecoder<T, decltype(format), kAcrossB> decoder(job_, tile, code_turn_,
+                                                            4 * group_ + warp_);
         visit([&](int step) {
-          if (step < steps) [[likely]] decoder.decode(turn_.b());
+          if (step < steps) [[likely]]
+            decoder.decode(turn_.b());
         });
       });
     } else {

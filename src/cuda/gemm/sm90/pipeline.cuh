@@ -112,7 +112,9 @@ struct Turn {
   [[nodiscard]] __device__ Barrier barrier(uint32_t first) const {
     return {base + first + slot() * 8};
   }
-  [[nodiscard]] __device__ Turn previous() const { return {count - (kRing == 3 && slot() == 0 ? 2 : 1), base}; }
+  [[nodiscard]] __device__ Turn previous() const {
+    return {count - (kRing == 3 && slot() == 0 ? 2 : 1), base};
+  }
   __device__ __forceinline__ void advance() { count += kRing == 3 && slot() == 2 ? 2 : 1; }
 
   __device__ __forceinline__ void await_full() const { full().wait(parity()); }

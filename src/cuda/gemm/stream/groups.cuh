@@ -12,71 +12,48 @@ namespace tokenyard::detail::cuda {
 
 constexpr int kGroupingThreads = 1024;
 
-/// One block lists the groups, in any order, and marks the spare entries. Every eighth slot of an
-/// expert leads one. `job.rows` holds the slots' experts meanwhile.
-static __global__ void __launch_bounds__(kGroupingThreads) group_kernel(StreamJob job) {
-  __shared__ int32_t count;
-  const auto for_own = [](int32_t begin, int32_t end, auto visit) {
-    for (int64_t i = int64_t{begin} + threadIdx.x; i < end; i += kGroupingThreads)
-      visit(static_cast<int32_t>(i));
-    __syncthreads();
-  };
-  if (threadIdx.x == 0) count = 0;
-  await_inputs();
-  for_own(0, job.num_slots(), [&](int32_t slot) { job.rows[slot] = job.expert(slot); });
-  for_own(0, job.num_slots(), [&](int32_t slot) {
-    const int32_t expert = job.rows[slot];
-    int earlier = 0;
-#pragma unroll 16
-    for (int32_t other = 0; other < slot; ++other) earlier += job.rows[other] == expert ? 1 : 0;
-    if (expert < 0 || earlier % kGroupSlots != 0) return;
-    Group& group = job.groups[atomicAdd(&count, 1)];
-    group = {expert, {-1, -1, -1, -1, -1, -1, -1, -1}};
-    int size = 0;
-    for (int64_t first = slot; first < job.num_slots(); first += kWarp) {
-      uint32_t joining = 0;
-#pragma unroll
-      for (int i = 0; i < kWarp; ++i)
-        joining |= first + i < job.num_slots() && job.rows[first + i] == expert ? 1U << i : 0;
-      for (; joining != 0 && size < kGroupSlots; joining &= joining - 1)
-        group.slots[size++] = static_cast<int32_t>(first) + __ffs(static_cast<int>(joining)) - 1;
-    }
-  });
-  for_own(count, job.most_groups(), [&](int32_t spare) { job.groups[spare].expert = -1; });
-  for_own(0, job.num_slots(),
-          [&](int32_t slot) { job.rows[slot] = job.rows[slot] < 0 ? -1 : slot; });
-}
+/// Up to this many experts are counted in shared memory.
+constexpr int kSharedCounts = 1024;
 
-/// The same for as many slots as it has threads, which is much quicker. Each marks the slots that
-/// share its expert.
-static __global__ void __launch_bounds__(kGroupingThreads) group_few_kernel(StreamJob job) {
-  alignas(16) __shared__ int32_t experts[kGroupingThreads];
-  __shared__ int32_t count;
-  const auto slot = static_cast<int32_t>(threadIdx.x);
-  if (slot == 0) count = 0;
+/// One block lists the groups, and marks the spare entries. Their order, and which of an expert's
+/// slots share one, vary from run to run and change no result. `job.rows` holds each slot's rank
+/// among its expert's meanwhile.
+static __global__ void __launch_bounds__(kGroupingThreads) group_kernel(StreamJob job) {
+  __shared__ int32_t few_counts[kSharedCounts];
+  __shared__ int32_t listed;
+  int32_t* const counts = job.num_experts <= kSharedCounts ? few_counts : job.counts;
+  const auto for_own = [](int32_t end, auto visit) {
+    for (int64_t i = threadIdx.x; i < end; i += blockDim.x) visit(static_cast<int32_t>(i));
+  };
+  if (threadIdx.x == 0) listed = 0;
   await_inputs();
-  const int32_t expert = experts[slot] = slot < job.num_slots() ? job.expert(slot) : -1;
+  const int32_t first_expert = static_cast<int32_t>(threadIdx.x) < job.num_slots()
+                                   ? job.expert(static_cast<int32_t>(threadIdx.x))
+                                   : -1;
+  const auto expert_of = [&](int32_t slot) {
+    return static_cast<uint32_t>(slot) < blockDim.x ? first_expert : job.expert(slot);
+  };
+  for_own(job.num_experts, [&](int32_t expert) { counts[expert] = 0; });
+  for_own(job.most_groups(), [&](int32_t i) { job.groups[i] = Group::spare(); });
   __syncthreads();
-  Group* group = nullptr;
-  for (int first = 0, earlier = 0, size = 0; expert >= 0 && first < job.num_slots(); first += kWarp) {
-    uint32_t same = 0;
-#pragma unroll
-    for (int i = 0; i < kWarp; ++i) same |= experts[first + i] == expert ? 1U << i : 0;
-    if (first <= slot) {
-      const uint32_t before = slot - first < kWarp ? (1U << (slot - first)) - 1 : ~0U;
-      earlier += __popc(same & before);
-      same &= ~before;
-      if (same == 0) continue;
-      if (earlier % kGroupSlots != 0) break;
-      group = job.groups + atomicAdd(&count, 1);
-      *group = {expert, {-1, -1, -1, -1, -1, -1, -1, -1}};
-    }
-    for (; same != 0 && size < kGroupSlots; same &= same - 1)
-      group->slots[size++] = first + __ffs(static_cast<int>(same)) - 1;
-  }
+  for_own(job.num_slots(), [&](int32_t slot) {
+    const int32_t expert = expert_of(slot);
+    job.rows[slot] = expert < 0 ? -1 : atomicAdd(counts + expert, 1);
+  });
   __syncthreads();
-  if (slot >= count && slot < job.most_groups()) job.groups[slot].expert = -1;
-  if (slot < job.num_slots()) job.rows[slot] = expert < 0 ? -1 : slot;
+  for_own(job.num_experts, [&](int32_t expert) {  // a count becomes the expert's first entry
+    const int32_t teams = (counts[expert] + job.team * kGroupSlots - 1) / (job.team * kGroupSlots);
+    if (teams > 0) counts[expert] = atomicAdd(&listed, teams * job.team);
+  });
+  __syncthreads();
+  for_own(job.num_slots(), [&](int32_t slot) {
+    const int32_t expert = expert_of(slot);
+    if (expert < 0) return;
+    const int32_t rank = job.rows[slot];
+    Group& group = job.groups[counts[expert] + rank / kGroupSlots];
+    group.slots[rank % kGroupSlots] = job.rows[slot] = slot;
+    if (rank % kGroupSlots == 0) group.expert = expert;
+  });
 }
 
 /// With at most 32 slots, one warp finds the group that `slot` leads faster than a launch would.
@@ -95,11 +72,13 @@ __device__ inline void find_group(const StreamJob& job, int32_t slot, Group& gro
     job.rows[lane] = own < 0 ? -1 : lane;
 }
 
-TOKENYARD_INLINE bool lists_groups(const StreamJob& job) { return job.num_slots() > kWarp; }
+TOKENYARD_INLINE bool lists_groups(const StreamJob& job) {
+  return job.num_slots() > kWarp || job.team > 1;
+}
 
 inline void list_groups(const Cuda& device, const StreamJob& job) {
-  job.num_slots() <= kGroupingThreads ? launch<group_few_kernel>(device, 1, static_cast<int>(round_up(job.num_slots(), kWarp)), job)
-                                      : launch<group_kernel>(device, 1, kGroupingThreads, job);
+  const int64_t threads = lesser<int64_t>(round_up(job.num_slots(), kWarp), kGroupingThreads);
+  launch<group_kernel>(device, 1, static_cast<int>(threads), job);
 }
 
 }  // namespace tokenyard::detail::cuda

@@ -22,12 +22,14 @@ static __global__ void __launch_bounds__(kLowRankThreads) low_rank_kernel(Stream
   if (job.is_first) await_inputs();
   const int32_t expert = job.expert(slot);
   float sum = 0;
-  for (int64_t first = threadIdx.x; expert >= 0 && first < a.cols; first += kBatch * kLowRankThreads) {
+  for (int64_t first = threadIdx.x; expert >= 0 && first < a.cols;
+       first += kBatch * kLowRankThreads) {
     const auto col = [&](int i) { return first + i * kLowRankThreads; };
     const auto is_inside = [&](int i) { return col(i) < a.cols; };
     float factors[kBatch];
     float inputs[kBatch];
-    load_floats(elements_of(a), factors, is_inside, [&](int i) { return place_in(a, expert, row, col(i)); });
+    load_floats(elements_of(a), factors, is_inside,
+                [&](int i) { return place_in(a, expert, row, col(i)); });
     await_inputs();
     load_floats(job.in, inputs, is_inside,
                 [&](int i) { return slot / job.slots_per_row * job.in.stride + col(i); });
@@ -51,7 +53,8 @@ __device__ void add_low_rank(const StreamJob& job, const Group& group, const Out
   const ConstFactor& b = job.lora.b;
   for (int member = 0; member < kGroupSlots && group.slots[member] >= 0; ++member) {
     const float* low = job.low + group.slots[member] * b.cols;
-    for (int place = static_cast<int>(threadIdx.x / 4); place < kOutputs; place += kStreamThreads / 4) {
+    for (int place = static_cast<int>(threadIdx.x / 4); place < kOutputs;
+         place += kStreamThreads / 4) {
       const int64_t output = greater<int64_t>(tile.output(place), 0);
       float sum = 0;
       for (int64_t first = threadIdx.x % 4 * kBatch; first < b.cols; first += 4 * kBatch) {

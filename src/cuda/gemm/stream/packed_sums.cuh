@@ -11,8 +11,66 @@
 
 namespace tokenyard::detail::cuda {
 
-/// For regular weights. Two warps take the steps of the depth by turns. A lane has Rows rows of
-/// weights, and keeps Ahead steps of them in flight. Neither changes a result.
+/// A run of each of a lane's rows, on its way.
+template <class Format, int kRows>
+struct PackedStep {
+  RunCodes<Format> codes[kRows];
+  PendingScales<kRows> scales;
+};
+
+/// A lane's rows of a regular weight, which are eight apart.
+template <class T, class Format, int kRows>
+class PackedRows {
+ public:
+  __device__ __forceinline__ PackedRows(const Operands<T>& in, int first_place)
+      : packed_(in.job.linear.packed), scales_(packed_, in.expert) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      // The sums of a row beyond the end are not used.
+      const auto row =
+          static_cast<int32_t>(greater<int64_t>(in.tile.output(first_place + 8 * r), 0));
+      scale_rows_[r] = ExpertScales::of_row(packed_, row);
+      codes_[r] = packed_.codes_of(in.expert, row);
+    }
+  }
+
+  /// A lane beyond the depth loads the last run again, and scales it by 0.
+  __device__ __forceinline__ void load(PackedStep<Format, kRows>& step, uint32_t run) const {
+    run = lesser(run, runs() - 1);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) step.codes[r] = RunCodes<Format>::load(codes_[r], run);
+    step.scales.template load<Format>(
+        scales_, [&](int r) { return scale_rows_[r] + (run * kRun >> packed_.col_shift); });
+  }
+
+  /// As RunDecoder's.
+  template <class Visit>
+  __device__ __forceinline__ void with_decode(const PackedStep<Format, kRows>& step, uint32_t run,
+                                              Visit visit) const {
+    RunDecoder<T, Format, kRows>(scales_.dtype, step.scales, run < runs()).with_decode(visit);
+  }
+
+ private:
+  [[nodiscard]] __device__ uint32_t runs() const {
+    return static_cast<uint32_t>(packed_.cols) / kRun;
+  }
+
+  const Packed& packed_;
+  ExpertScales scales_;
+  uint32_t scale_rows_[kRows];
+  const uint8_t* codes_[kRows];
+};
+
+/// Adds eight depths of two rows times those of an input.
+template <class T>
+__device__ __forceinline__ void multiply_vectors(float (&sums)[4], uint4 upper, uint4 lower,
+                                                 uint4 input) {
+  mma<T>(sums, {upper.x, lower.x, upper.y, lower.y}, input.x, input.y);
+  mma<T>(sums, {upper.z, lower.z, upper.w, lower.w}, input.z, input.w);
+}
+
+/// Two warps take the steps of the depth by turns. A lane has Rows rows of weights, and keeps Ahead
+/// steps of them in flight. Neither changes a result.
 template <class T, class Format, int Rows, int Ahead>
 struct PackedSums {
   static constexpr int kShares = 2;
@@ -22,40 +80,24 @@ struct PackedSums {
 
   __device__ static void run(const Operands<T>& in, float (&out)[kShares][kGroupSlots][kOutputs]) {
     constexpr uint32_t kStep = 4 * kShares;  // in runs
-    const Packed& packed = in.job.linear.packed;
-    const uint32_t runs = packed.cols / kRun;
-    // The sums of a missing member, and of a row beyond the end, are not used.
+    const uint32_t runs = in.job.linear.packed.cols / kRun;
+    // The sums of a missing member are not used.
     const auto* x = reinterpret_cast<const uint4*>(in.input(in.slots[in.row] < 0 ? 0 : in.row));
     const int first_place = in.warp / kShares * 8 * Rows + in.row;
-    const ExpertScales scales(packed, in.expert);
-    uint32_t scale_rows[Rows];
-    const uint8_t* codes[Rows];
+    const PackedRows<T, Format, Rows> weights(in, first_place);
+    PackedStep<Format, Rows> steps[Ahead];
+    uint4 inputs[Ahead][kRun / 8];
+    const auto load_inputs = [&](int i, uint32_t run) {
+      const uint4* own = x + lesser(run, runs - 1) * (kRun / 8);
 #pragma unroll
-    for (int r = 0; r < Rows; ++r) {
-      const auto row = static_cast<int32_t>(greater<int64_t>(in.tile.output(first_place + 8 * r), 0));
-      scale_rows[r] = ExpertScales::of_row(packed, row);
-      codes[r] = packed.codes_of(in.expert, row);
-    }
-
-    // A lane beyond the depth loads the last run again, and scales it by 0.
-    const auto load_weights = [&](Step& step, uint32_t first) {
-      const uint32_t run = lesser(first + in.quarter, runs - 1);
-#pragma unroll
-      for (int r = 0; r < Rows; ++r) step.codes[r] = RunCodes<Format>::load(codes[r], run);
-      step.scales.template load<Format>(scales, [&](int r) { return scale_rows[r] + (run * kRun >> packed.col_shift); });
+      for (int v = 0; v < kRun / 8; ++v) inputs[i][v] = own[v];
     };
-    const auto load_inputs = [&](Step& step, uint32_t first) {
-      const uint4* own = x + lesser(first + in.quarter, runs - 1) * (kRun / 8);
-#pragma unroll
-      for (int v = 0; v < kRun / 8; ++v) step.inputs[v] = own[v];
-    };
-    Step steps[Ahead];
     uint32_t first = in.warp % kShares * 4;
 #pragma unroll
-    for (int i = 0; i < Ahead; ++i) load_weights(steps[i], first + i * kStep);
+    for (int i = 0; i < Ahead; ++i) weights.load(steps[i], first + i * kStep + in.quarter);
     await_inputs();
 #pragma unroll
-    for (int i = 0; i < Ahead; ++i) load_inputs(steps[i], first + i * kStep);
+    for (int i = 0; i < Ahead; ++i) load_inputs(i, first + i * kStep + in.quarter);
 
     float sums[Rows / 2][4] = {};
 #pragma unroll 1
@@ -63,14 +105,13 @@ struct PackedSums {
 #pragma unroll
       for (int i = 0; i < Ahead; ++i, first += kStep) {
         if (first >= runs) break;
-        Step& step = steps[i];
-        RunDecoder<T, Format, Rows>(scales.dtype, step.scales, first + in.quarter < runs).with_decode([&](auto decode) {
+        weights.with_decode(steps[i], first + in.quarter, [&](auto decode) {
 #pragma unroll
-          for (int r = 0; r < Rows; r += 2) multiply(step, r, decode, sums[r / 2]);
+          for (int r = 0; r < Rows; r += 2) multiply(steps[i], r, decode, inputs[i], sums[r / 2]);
         });
         if (first + Ahead * kStep >= runs) continue;
-        load_weights(step, first + Ahead * kStep);
-        load_inputs(step, first + Ahead * kStep);
+        weights.load(steps[i], first + Ahead * kStep + in.quarter);
+        load_inputs(i, first + Ahead * kStep + in.quarter);
       }
     }
 #pragma unroll
@@ -79,27 +120,16 @@ struct PackedSums {
   }
 
  private:
-  struct Step {
-    RunCodes<Format> codes[Rows];
-    PendingScales<Rows> scales;
-    uint4 inputs[kRun / 8];
-  };
-
   template <class Decode>
-  __device__ __forceinline__ static void multiply(const Step& step, int row, Decode decode,
+  __device__ __forceinline__ static void multiply(const PackedStep<Format, Rows>& step, int row,
+                                                  Decode decode, const uint4 (&inputs)[kRun / 8],
                                                   float (&sums)[4]) {
     uint4 a[2][kRun / 8];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      decode(row + r, step.codes[row + r],
-                    [&](int v, uint4 vector) { a[r][v] = vector; });
-    }
+    for (int r = 0; r < 2; ++r)
+      decode(row + r, step.codes[row + r], [&](int v, uint4 vector) { a[r][v] = vector; });
 #pragma unroll
-    for (int v = 0; v < kRun / 8; ++v) {
-      const uint4& b = step.inputs[v];
-      mma<T>(sums, {a[0][v].x, a[1][v].x, a[0][v].y, a[1][v].y}, b.x, b.y);
-      mma<T>(sums, {a[0][v].z, a[1][v].z, a[0][v].w, a[1][v].w}, b.z, b.w);
-    }
+    for (int v = 0; v < kRun / 8; ++v) multiply_vectors<T>(sums, a[0][v], a[1][v], inputs[v]);
   }
 };
 

@@ -185,7 +185,8 @@ struct PlainSums {
         const Linear& linear = in.job.linear;
         a[r] = !kAligned && linear.packed.is_present
                    ? decode_four(linear.packed, in.expert, in.tile.output(in.row + 8 * r), at)
-                   : load_four(weights[r], at, linear.transposed ? linear.weight.stride : 1, in.depth());
+                   : load_four(weights[r], at, linear.transposed ? linear.weight.stride : 1,
+                               in.depth());
       }
 #pragma unroll
       for (int member = 0; member < kGroupSlots; ++member) {
@@ -207,8 +208,8 @@ struct PlainSums {
   }
 
  private:
-  __device__ static Wide<float> decode_four(const Packed& packed, int32_t expert,
-                                                         int64_t row, int64_t col) {
+  __device__ static Wide<float> decode_four(const Packed& packed, int32_t expert, int64_t row,
+                                            int64_t col) {
     T values[4];
     decode_plainly(packed, expert, row, col, values);
     Wide<float> wide;

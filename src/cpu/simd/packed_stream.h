@@ -1,0 +1,116 @@
+// Packed weights times a few inputs, decoded in registers. The inputs are widened once, and put in
+// the order in which the codes come out.
+#pragma once
+
+#include "cpu/simd/formats.h"
+#include "cpu/simd/kernels.h"
+#include "cpu/simd/stream.h"
+
+namespace tokenyard::detail::simd::TOKENYARD_ISA {
+
+/// Some of the depth of some inputs.
+struct WideInputs {
+  alignas(kCacheLine) float values[kRegisterInputs][PackedArgs::kMostColumns + kMostLanes];
+  float* out[kRegisterInputs];
+  int count;
+  int col;
+  int depth;
+};
+
+/// Rows from the one being multiplied to the one being fetched.
+constexpr int kRowsAhead = 8;
+
+/// Adds the products of kRows rows to their places in `in.out`.
+template <class Codes, int kRows, int kInputs>
+void stream_packed_rows(const PackedArgs& weight, int row, const WideInputs& in, int place) {
+  if constexpr (kInputs > 1) {
+    if (in.count < kInputs)
+      return stream_packed_rows<Codes, kRows, kInputs - 1>(weight, row, in, place);
+  }
+  constexpr int kRunBytes = kRun * Codes::kBits / 8;
+  const int shift = weight.col_shift;
+  const int first_block = in.col >> shift;
+  const int blocks = ((in.col + in.depth - 1) >> shift) - first_block + 1;
+  RowScales scales[kRows];
+  for (int r = 0; r < kRows; ++r) scales[r].read(weight, row + r, first_block, blocks);
+  const int64_t stride = weight.stride;
+  const uint8_t* codes = weight.codes + row * stride + in.col / kRun * kRunBytes;
+  const int64_t scale_ahead =
+      ((int64_t{row} + kRowsAhead) >> weight.row_shift) * weight.scale_stride + first_block;
+  for (int64_t i = 0; i < kRows * blocks; i += kCacheLine / 2) {
+    prefetch(weight.scales, (scale_ahead + i) * weight.widener.bytes);
+    if (weight.zeros != nullptr) prefetch(weight.zeros, scale_ahead + i);
+  }
+
+  Floats sums[kRows * kInputs];
+#pragma GCC unroll 16
+  for (int i = 0; i < kRows * kInputs; ++i) sums[i] = Floats{};
+  const int64_t runs = in.depth / kRun;
+  for (int64_t run = 0; run < runs; ++run) {
+    // A call starts at a multiple of kMostColumns, so it starts a block or lies within one.
+    const int64_t block = run * kRun >> shift;
+    for (int line = 0; line < kRows * kRunBytes; line += kCacheLine)
+      prefetch(codes, kRowsAhead * stride + run * kRows * kRunBytes + line);
+#pragma GCC unroll 4
+    for (int r = 0; r < kRows; ++r) {
+      const Codes format(scales[r].factor(block), scales[r].zero(block));
+#pragma GCC unroll 4
+      for (int col = 0; col < kRun; col += 2 * kLanes) {
+        Floats first;
+        Floats second;
+        format.decode(codes + r * stride + run * kRunBytes + col * Codes::kBits / 8, first, second);
+#pragma GCC unroll 4
+        for (int i = 0; i < kInputs; ++i) {
+          const float* x = in.values[i] + run * kRun + col;
+          Floats& sum = sums[r * kInputs + i];
+          sum = multiply_add(second, load<Floats>(x + kLanes),
+                             multiply_add(first, load<Floats>(x), sum));
+        }
+      }
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kRows * kInputs; ++i)
+    in.out[i % kInputs][place + i / kInputs] += total<float>(sums[i]) * Codes::kGain;
+}
+
+/// Puts the even columns of each 2 * kLanes before the odd ones. Zips repeat after one more round.
+inline void unzip_columns(float* values, int count) {
+  for (int col = 0; col < count; col += 2 * kLanes) {
+    auto first = load<Floats>(values + col);
+    auto second = load<Floats>(values + col + kLanes);
+    for (int round = 1; round < kLanes; round *= 2) zip(first, second);
+    store(values + col, first);
+    store(values + col + kLanes, second);
+  }
+}
+
+template <class Codes>
+void stream_packed(const PackedArgs& weight, int first_row, const Widener& inputs,
+                   const StreamArgs& args) {
+  constexpr int kRows = 4;
+  WideInputs in;
+  for (int input = 0; input < args.count; input += kRegisterInputs) {
+    in.count = smaller(args.count - input, kRegisterInputs);
+    for (int i = 0; i < in.count; ++i) {
+      in.out[i] = args.out[input + i];
+      __builtin_memset(in.out[i], 0, args.outputs * sizeof(float));
+    }
+    for (in.col = 0; in.col < args.depth; in.col += in.depth) {
+      in.depth = smaller(static_cast<int>(args.depth - in.col), PackedArgs::kMostColumns);
+      for (int i = 0; i < in.count; ++i) {
+        inputs.to_floats(
+            static_cast<const char*>(args.in[input + i]) + int64_t{in.col} * inputs.bytes,
+            in.values[i], in.depth);
+        if constexpr (Codes::kBits == 4) unzip_columns(in.values[i], in.depth);
+      }
+      int place = 0;
+      for (; place + kRows <= args.outputs; place += kRows)
+        stream_packed_rows<Codes, kRows, kRegisterInputs>(weight, first_row + place, in, place);
+      for (; place < args.outputs; ++place)
+        stream_packed_rows<Codes, 1, kRegisterInputs>(weight, first_row + place, in, place);
+    }
+  }
+}
+
+}  // namespace tokenyard::detail::simd::TOKENYARD_ISA

@@ -1,0 +1,111 @@
+// The part of an instruction set's table that multiplies matrices. kernels.h has the rules.
+//
+// These kernels multiply words. A word is a float, a double, or two bfloat16 of adjacent depths.
+#pragma once
+
+#include <cstdint>
+
+namespace tokenyard::detail::simd {
+
+/// Widens `count` values, and fills the rest of the last vector with zeros.
+using ToFloats = void (*)(const void* values, float* out, int64_t count);
+
+struct Widener {
+  ToFloats to_floats;
+  int bytes;  // of a value
+};
+
+/// out[i][o] = the dot product of in[i] with output o's weights.
+struct StreamArgs {
+  static constexpr int kMostInputs = 8;
+  static constexpr int kMostOutputs = 1024;
+
+  const void* weight;
+  int64_t stride;
+  int outputs;
+  int64_t depth;
+  int count;
+  const void* in[kMostInputs];
+  float* out[kMostInputs];
+};
+
+/// One expert of a regular packed weight, as core/formats/packed.h describes it.
+struct PackedArgs {
+  /// The most columns that a call decodes.
+  static constexpr int kMostColumns = 4096;
+
+  const uint8_t* codes;
+  int64_t stride;
+  const uint8_t* scales;
+  const uint8_t* zeros;  // or null
+  int64_t scale_stride;
+  Widener widener;  // of the scales
+  int row_shift;
+  int col_shift;
+};
+
+/// Some bytes of each of some rows.
+struct Region {
+  const void* data = nullptr;
+  int64_t stride = 0;
+  int rows = 0;
+  int bytes = 0;
+};
+
+/// A panel is a row of strips, which each hold [depth][kStrip] words.
+constexpr int kStrip = 16;
+/// Products are summed from zero over this many words, or carried through all of them. Either way,
+/// cutting a depth at its multiples changes no result.
+constexpr int kSumWords = 256;
+
+/// sums[i][j] = the sum over k of lines[i][k] * panel[k][j]. It may round `count` up to a block and
+/// `width` up to a strip, and read on to a multiple of kStrip words, which must be zeros.
+struct PanelArgs {
+  const void* lines;
+  int64_t line_bytes;  // from one to the next
+  int count;
+  const void* panel;
+  int strip_stride;
+  int width;
+  int depth;
+  void* sums;
+  int sums_stride;
+  bool accumulates;
+  /// What will be read next, which is fetched meanwhile.
+  Region upcoming;
+};
+
+/// For values of one float type.
+struct ProductKernels {
+  int values_per_word;
+  /// Whether stored values are words already.
+  bool stores_words;
+  /// The most lines of one call of multiply_panel.
+  int block_lines;
+
+  /// Converts `count` values, and adds zeros up to a multiple of kStrip words.
+  void (*to_words)(const void* values, int count, void* words);
+  /// Makes one depth of a panel from `count` columns of `values_per_word` rows.
+  void (*to_strips)(const void* const* rows, int count, void* panel, int strip_stride);
+  /// out[k][i] = lines[i][k], for kStrip lines and a multiple of kStrip words.
+  void (*transpose)(const void* const* lines, int count, void* out, int out_stride);
+  void (*multiply_panel)(const PanelArgs& args);
+
+  // The rest are null for float64.
+
+  /// For [out, in] and for [in, out] weights.
+  void (*stream)(const StreamArgs& args) = nullptr;
+  void (*stream_transposed)(const StreamArgs& args) = nullptr;
+  /// Whole runs of a row, as values of this type, for each WeightFormat.
+  void (*decode[3])(const PackedArgs& weight, int row, int col, int count, void* out) = {};
+};
+
+// These two add nothing to avx512 but the products of bfloat16.
+namespace avx512_bf16 {
+extern const ProductKernels kKernels;
+}
+namespace amx {
+extern const ProductKernels kKernels;
+}
+
+}  // namespace tokenyard::detail::simd
