@@ -7,6 +7,7 @@ ROOT = Path(__file__).parents[2]
 DATA = Path(__file__).parent / "data"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+FORMATS = ["fp8", "mxfp4", "int4"]
 # One rounding, relative to the largest value.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 4e-6, torch.float16: 6e-4, torch.bfloat16: 4.5e-3}
 # The roundings on the way through two GEMMs, relative to the result's norm.
@@ -65,3 +66,9 @@ def layouts(tensor):
         torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape),
         tensor.permute(flipped).contiguous().permute(flipped),
     ]
+
+
+def parts(weight):
+    """A QuantizedWeight's tensors, as bytes."""
+    tensors = weight.codes, weight.scales, weight.zeros
+    return [t.contiguous().view(torch.uint8) for t in tensors if t is not None]

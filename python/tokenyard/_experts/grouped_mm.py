@@ -121,7 +121,7 @@ _activate_backward = bind_final(
     "activate_backward",
     lambda grad, pre, weights, *rest: (pre.new_empty(pre.shape), weights.new_empty(weights.shape)),
 )
-_activate = bind(
+activate_op = bind(
     "activate",
     _fake_activate,
     _save_activate,
@@ -167,7 +167,7 @@ def activate(
     """The layer's activation of each row, times its slot's weight if there are any."""
     weights = torch.ones_like(given.weights) if weights is None else weights
     activation = given.kind, given.layout, given.alpha, given.limit, given.up_offset
-    out: Tensor = _activate(pre, weights, plan.rows, plan.sources, *activation)
+    out: Tensor = activate_op(pre, weights, plan.rows, plan.sources, *activation)
     return out
 
 

@@ -1,4 +1,4 @@
-"""The collectives of expert parallelism. All ranks make the same ones, in the same order."""
+"""What ranks tell each other before any row travels: sizes, terms and failures."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from tokenyard._experts.layer import wants_grad
 from tokenyard._runtime import checks
 
 
@@ -97,68 +96,3 @@ def report_failure(group: Any, capacity: object, *tensors: object) -> None:
     device = devices[0] if devices else torch.device(next(iter(served)))
     if compares_arguments(group, device, capacity):
         _swap(group, [True, *Terms()], no_numbers(group, device))
-
-
-class Trip(NamedTuple):
-    """The rows that this rank sends to each rank and receives from it. None means equal shares."""
-
-    group: Any
-    sent: list[int] | None = None
-    received: list[int] | None = None
-
-    def back(self) -> "Trip":
-        return Trip(self.group, self.received, self.sent)
-
-    def carry(self, rows: Tensor) -> Tensor:
-        out = rows.new_empty(
-            rows.shape[0] if self.received is None else sum(self.received), rows.shape[1]
-        )
-        dist.all_to_all_single(out, rows.contiguous(), self.received, self.sent, group=self.group)
-        return out
-
-
-class _Exchange(torch.autograd.Function):
-    """One node for all the tensors, so that autograd cannot order their collectives differently.
-
-    The first `count` tensors travel, and the others pass through.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, trip: Trip, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.trip, ctx.count = trip, count
-        arrived = tuple(trip.carry(rows) for rows in tensors[:count])
-        if torch.compiler.is_compiling():
-            # torch 2.11 gives zero gradients through a traced output that was written in place.
-            arrived = tuple(rows.clone() for rows in arrived)
-        wanted = ctx.needs_input_grad[2:]
-        ctx.mark_non_differentiable(
-            *(t for t, wants in zip(arrived, wanted, strict=False) if not wants)
-        )
-        return *arrived, *tensors[count:]
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError("tokenyard's expert parallelism has no second derivative")
-        wanted = zip(grads[: ctx.count], ctx.needs_input_grad[2:], strict=False)
-        returned = [ctx.trip.back().carry(grad) if wants else None for grad, wants in wanted]
-        return None, None, *returned, *grads[ctx.count :]
-
-
-def exchange(
-    trip: Trip, tensors: list[Tensor], wanted: list[bool], used_later: list[Tensor | None]
-) -> list[Any]:
-    """Carries each tensor. Where any rank wants its gradient, this one joins the backward pass.
-
-    `autograd.grad` runs only the nodes that lead to the leaves that it is asked for. So the inputs
-    that are `used_later` pass through the same node, and are returned after those that arrived.
-    """
-    joined = [
-        rows.detach().requires_grad_() if wants and not rows.requires_grad else rows
-        for rows, wants in zip(tensors, wanted, strict=True)
-    ]
-    ties = any(wanted) and not torch.compiler.is_compiling()
-    tied = {i: t for i, t in enumerate(used_later) if ties and t is not None and wants_grad((t,))}
-    results = _Exchange.apply(trip, len(joined), *joined, *tied.values())
-    passed = dict(zip(tied, results[len(joined) :], strict=True))
-    return [*results[: len(joined)], *(passed.get(i, t) for i, t in enumerate(used_later))]

@@ -3,7 +3,8 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, overload
+from functools import partial
+from typing import Any, Literal, NamedTuple, cast, overload
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from torch.utils import _pytree
 
 from tokenyard._experts.activation import SWIGLU, AnyActivation, check_activation, up_parts
 from tokenyard._experts.arguments import FLOATS
-from tokenyard._experts.layer import expert_mlp, wants_grad
+from tokenyard._experts.dense import dense_mlp
+from tokenyard._experts.layer import expert_mlp, is_streamed, wants_grad
 from tokenyard._ops.balance import balance_loss, z_loss
 from tokenyard._ops.plan import plan
 from tokenyard._ops.route import Score, route
@@ -199,21 +201,37 @@ class MoE(torch.nn.Module, HoldsExperts):
 
     @overload
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, stats: Literal[True] = True
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        expert_ids: Tensor | None = None,
+        stats: Literal[True] = True,
     ) -> tuple[Tensor, RoutingStats]: ...
 
     @overload
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, stats: bool
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        expert_ids: Tensor | None = None,
+        stats: bool,
     ) -> tuple[Tensor, RoutingStats | None]: ...
 
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, stats: bool = True
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        expert_ids: Tensor | None = None,
+        stats: bool = True,
     ) -> tuple[Tensor, RoutingStats | None]:
         """Tokens `[..., H]` give a result of the same shape and dtype, and statistics.
 
         `mask` `[...]` is true for real tokens. The others visit the shared expert alone, take no
         capacity and count in no statistic. `stats=False` skips those, and gives None.
+        `expert_ids` `[..., k]` replays a routing: they are weighed in place of the router's choice.
         """
         group = self.group
         experts: tuple[Tensor, Tensor] = self.w_up, self.w_down
@@ -221,22 +239,28 @@ class MoE(torch.nn.Module, HoldsExperts):
             group = self._mesh_group
             experts = averaged_block(self.w_up), averaged_block(self.w_down)
         try:
-            logits, weights, ids = self._route(x, mask)
+            logits, weights, ids = self._route(x, mask, expert_ids)
             capacity = self._capacity(x)
             needs_plan = stats or (group is None and capacity is not None)
             planned = plan(ids, self.num_experts, capacity=capacity) if needs_plan else None
-            add = self._shared(x)
         except Exception:
             if group is not None:
                 report_failure(group, self.capacity_factor, experts[0])
             raise
-        rest = weights, *experts, self.activation
+        rest, shared = (weights, *experts, self.activation), self._shared(x)
         if group is not None:
-            y = _expert_parallel.expert_mlp(x, ids, *rest, group=group, add=add, capacity=capacity)
-        elif planned is not None and (capacity is not None or wants_grad((x, *rest, add))):
-            y = expert_mlp(x, planned, *rest, add=add)
-        else:  # ids allow the decoding path
-            y = expert_mlp(x, ids, *rest, add=add)
+            y = _expert_parallel.expert_mlp(
+                x, ids, *rest, group=group, add=cast(Tensor, shared), capacity=capacity
+            )
+        else:
+            add = None if shared is None else shared.compute()
+            # Ids allow the decoding path. A compiled graph leaves that choice to the operator.
+            is_decoding = planned is not None and (
+                capacity is None
+                and not wants_grad((x, *rest, add))
+                and (torch.compiler.is_compiling() or is_streamed(ids, self.w_down, x.dtype))
+            )
+            y = expert_mlp(x, ids if planned is None or is_decoding else planned, *rest, add=add)
         if planned is None or not stats:
             return y, None
         balance = balance_loss(self._shares(logits), planned.demand, mask=mask)
@@ -250,7 +274,7 @@ class MoE(torch.nn.Module, HoldsExperts):
         routed = self._route(x, mask)
         return routed.weights, routed.ids
 
-    def _route(self, x: Tensor, mask: Tensor | None) -> _Routed:
+    def _route(self, x: Tensor, mask: Tensor | None, expert_ids: Tensor | None = None) -> _Routed:
         checks.tensor(_OP, "x", x)
         checks.like(_OP, "x", x, (*x.shape[:-1], self.hidden), "w_up", self.w_up)
         if x.dtype != self.w_up.dtype and not torch.is_autocast_enabled(x.device.type):
@@ -259,7 +283,9 @@ class MoE(torch.nn.Module, HoldsExperts):
             checks.like(_OP, "mask", mask, x.shape[:-1], "x", x)
         real = None if mask is None else mask[..., None] != 0
         logits = self._logits(x if real is None else x.where(real, 0))  # padding may hold NaN
-        weights, ids = route(logits, self.k, bias=self.balance_bias, **self._routing)
+        weights, ids = route(
+            logits, self.k, bias=self.balance_bias, expert_ids=expert_ids, **self._routing
+        )
         return _Routed(logits, weights, ids if real is None else ids.where(real, -1))
 
     def _logits(self, x: Tensor) -> Tensor:
@@ -267,22 +293,21 @@ class MoE(torch.nn.Module, HoldsExperts):
         if (dtype := self.router_dtype) is None:
             logits: Tensor = self.router(x)
         else:
-            cast = {name: value.to(dtype) for name, value in self.router.named_parameters()}
+            wide = {name: value.to(dtype) for name, value in self.router.named_parameters()}
             with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-                logits = torch.func.functional_call(self.router, cast, (x.to(dtype),))
+                logits = torch.func.functional_call(self.router, wide, (x.to(dtype),))
         return logits
 
     def _capacity(self, x: Tensor) -> int | None:
         factor, tokens = self.capacity_factor, math.prod(x.shape[:-1])
         return None if factor is None else math.ceil(factor * tokens * self.k / self.num_experts)
 
-    def _shared(self, x: Tensor) -> Tensor | None:
-        if self.shared_up is None or self.shared_down is None:
+    def _shared(self, x: Tensor) -> _expert_parallel.Deferred | None:
+        up, down = self.shared_up, self.shared_down
+        if up is None or down is None:
             return None
-        ones = x.new_ones((*x.shape[:-1], 1))
-        ids = torch.zeros_like(ones, dtype=torch.int32)
-        return expert_mlp(
-            x, ids, ones, self.shared_up[None], self.shared_down[None], self.activation
+        return _expert_parallel.Deferred(
+            partial(dense_mlp, x, up, down, self.activation), (up, down)
         )
 
     def _shares(self, logits: Tensor) -> Tensor:

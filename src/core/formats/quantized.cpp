@@ -56,15 +56,15 @@ Packed checked_packed(const Check& check, Check::Name name, const QuantizedWeigh
   check.range("the number of experts", num_experts);
   check.dtype("codes", weight.codes, DType::kByte);
   check.range("the codes' expert stride", weight.expert_stride, 0, INT64_MAX);
-  Packed packed{.is_present = true,
-                .format = weight.format,
-                .bits = static_cast<uint8_t>(bits),
-                .rows = check.range("the number of outputs", weight.codes.rows, 0, kMaxIndex - 1024),
-                .cols = check.range("a row of codes", weight.codes.cols, 0, kMaxIndex / 4) *
-                        (8 / bits),
-                .codes = weight.codes,
-                .expert_stride = weight.expert_stride,
-                .scales = weight.scales};
+  Packed packed{
+      .is_present = true,
+      .format = weight.format,
+      .bits = static_cast<uint8_t>(bits),
+      .rows = check.range("the number of outputs", weight.codes.rows, 0, kMaxIndex - 1024),
+      .cols = check.range("a row of codes", weight.codes.cols, 0, kMaxIndex / 4) * (8 / bits),
+      .codes = weight.codes,
+      .expert_stride = weight.expert_stride,
+      .scales = weight.scales};
   const auto clipped = [&](int64_t block, int32_t size) {
     if (block < 1) fail("block must be at least 1 each way, but has ", block);
     return static_cast<int32_t>(lesser<int64_t>(block, greater(size, 1)));
@@ -100,7 +100,8 @@ void quantize(const Device& device, ConstMatrix weight, int64_t num_experts, Wei
   kCheck.output("out.codes", out.codes);
   kCheck.output("out.scales", out.scales);
   if (out.zeros) kCheck.output("out.zeros", *out.zeros);
-  if (!detail::is_known(format)) kCheck.fail("the format is unknown: ", static_cast<int64_t>(format));
+  if (!detail::is_known(format))
+    kCheck.fail("the format is unknown: ", static_cast<int64_t>(format));
   detail::visit_format(format, [&]<class Format>(Format) {
     if (weight.cols * Format::kBits % 8 != 0)
       kCheck.fail(Format::kName, " needs an even number of inputs, but weight has ", weight.cols);

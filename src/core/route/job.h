@@ -92,10 +92,10 @@ struct RouteJob {
   }
 
   /// When the best logits are renormalised, softmax's total cancels, and the epsilon is below the
-  /// last bit of their sum.
+  /// last bit of their sum. Given ids that hold the best are weighed that way too, so that a replay
+  /// has the bits of the routing that it repeats.
   [[nodiscard]] TOKENYARD_INLINE bool needs_softmax_sums() const {
-    return weighing.score == Score::kSoftmax &&
-           (!weighing.renormalize || ranks_by_score() || given.data != nullptr);
+    return weighing.score == Score::kSoftmax && (!weighing.renormalize || ranks_by_score());
   }
 
   /// An id that int32 cannot hold must not wrap around into a valid one.

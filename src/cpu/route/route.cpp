@@ -36,6 +36,22 @@ struct Scorer {
   }
 };
 
+/// Whether a token's given ids, if it has any, are all valid and hold its best logit.
+template <class LogitAt>
+bool resembles_a_choice(const RouteJob& job, int64_t token, LogitAt logit_at) {
+  if (job.given.data == nullptr) return true;
+  float best = -INFINITY;
+  for (int choice = 0; choice < job.k(); ++choice) {
+    const int32_t id = checked_index(job.given_id(token, choice), job.num_experts());
+    if (id < 0) return false;
+    best = greater(best, logit_at(id));
+  }
+  for (int expert = 0; expert < job.num_experts(); ++expert) {
+    if (logit_at(expert) > best) return false;
+  }
+  return true;
+}
+
 class Router {
  public:
   Router(const RouteJob& job, const Isa& isa) : job_(job), scorer_(isa) {
@@ -47,8 +63,9 @@ class Router {
     const int num_experts = job_.num_experts();
     const int k = job_.k();
     read_row(scorer_.isa, job_.logits, token, scorer_.logits);
-    const bool scores_all = job_.ranks_by_score() || job_.needs_softmax_sums() ||
-                            job_.given.data != nullptr || num_experts <= simd::kMostLanes;
+    const bool scores_all =
+        job_.ranks_by_score() || job_.needs_softmax_sums() || num_experts <= simd::kMostLanes ||
+        !resembles_a_choice(job_, token, [&](int e) { return scorer_.logits[e]; });
     if (scores_all) scorer_.score(job_.weighing.score, num_experts);
     if (job_.given.data == nullptr) {
       choose();
@@ -126,31 +143,40 @@ class Router {
 constexpr int kFewComparisons = 32;
 
 bool is_tiny(const RouteJob& job) {
-  return job.num_experts() * job.k() <= kFewComparisons && job.given.data == nullptr &&
-         !job.ranks_by_score() && !job.needs_softmax_sums();
+  return job.num_experts() * job.k() <= kFewComparisons && !job.ranks_by_score() &&
+         !job.needs_softmax_sums();
 }
 
+/// Returns false for given ids that it cannot weigh.
 template <class T>
-void route_tiny(const RouteJob& job, int64_t token) {
+bool route_tiny(const RouteJob& job, int64_t token) {
   const T* logits = row_of<T>(job.logits, token);
   auto* ids = row_of<int32_t>(job.ids, token);
   auto* weights = row_of<float>(job.weights, token);
   const auto logit = [&](int expert) { return static_cast<float>(widen(logits[expert])); };
   const int num_experts = job.num_experts();
+  if (!resembles_a_choice(job, token, logit)) return false;
   std::array<uint64_t, kFewComparisons> entries;
   for (int expert = 0; expert < num_experts; ++expert)
     entries[expert] = uint64_t{key_of(logit(expert))} << 32 | ~static_cast<uint32_t>(expert);
-  float sum = 0;
-  for (int choice = 0; choice < job.k(); ++choice) {
+  const auto best_left = [&] {
     uint64_t best = 0;
     for (int expert = 0; expert < num_experts; ++expert) best = greater(best, entries[expert]);
-    ids[choice] = static_cast<int32_t>(~static_cast<uint32_t>(best));
+    return static_cast<int32_t>(~static_cast<uint32_t>(best));
+  };
+  const int32_t best = best_left();
+  float sum = 0;
+  for (int choice = 0; choice < job.k(); ++choice) {
+    ids[choice] = job.given.data != nullptr ? job.given_id(token, choice)
+                  : choice == 0             ? best
+                                            : best_left();
     entries[ids[choice]] = 0;
-    weights[choice] = job.weighing.score_of(logit(ids[choice]), {logit(ids[0]), 1});
+    weights[choice] = job.weighing.score_of(logit(ids[choice]), {logit(best), 1});
     sum += weights[choice];
   }
   for (int choice = 0; choice < job.k(); ++choice)
     weights[choice] = job.weighing.weight(weights[choice], sum);
+  return true;
 }
 
 void backward(const RouteBackwardJob& job, int64_t token, Scorer& scorer) {
@@ -193,8 +219,9 @@ void backend::route(const Cpu& device, const RouteJob& job) {
   const cpu::Isa& isa = cpu::isa();
   if (cpu::is_tiny(job)) {
     return visit_float(job.logits.dtype, [&]<class T>(T) {
-      cpu::for_each(device, job.logits.rows, cpu::kFewComparisons,
-                    [&](int64_t token) { cpu::route_tiny<T>(job, token); });
+      cpu::for_each(device, job.logits.rows, cpu::kFewComparisons, [&](int64_t token) {
+        if (!cpu::route_tiny<T>(job, token)) cpu::Router(job, isa).route(token);
+      });
     });
   }
   cpu::for_ranges(device, job.logits.rows, cpu::token_cost(job.logits),

@@ -32,7 +32,8 @@ __global__ void __launch_bounds__(kThreads) copy_factor_kernel(CopyFactorJob job
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
       if (rows[i] < job.out.rows)
-        static_cast<T*>(job.out.data)[place_in(job.out, expert, rows[i], cols[i])] = narrow<T>(values[i]);
+        static_cast<T*>(job.out.data)[place_in(job.out, expert, rows[i], cols[i])] =
+            narrow<T>(values[i]);
     }
   });
 }

@@ -17,11 +17,11 @@ constexpr int kCellColumns = kAligned && sizeof(T) == 2 ? 2 : 1;
 /// A warp sums 32 cells of a token. Each lane finds one row of a batch, and prefetches the next.
 template <class T, bool kAligned>
 __device__ void sum_many_rows(const ReduceJob& job, const IndexSet& set, int32_t token,
-                                           int64_t first_col) {
+                              int64_t first_col) {
   constexpr int kColumns = kCellColumns<T, kAligned>;
   constexpr int kBatch = sizeof(T) <= 4 ? kWarp : kWarp / 2;
-  using Cell = std::conditional_t<sizeof(T) == 2,
-                                  std::conditional_t<kColumns == 2, uint32_t, uint16_t>, T>;
+  using Cell =
+      std::conditional_t<sizeof(T) == 2, std::conditional_t<kColumns == 2, uint32_t, uint16_t>, T>;
   const SetRanks ranks(set, static_cast<int>(job.rows.rows));
   const int lane = static_cast<int>(threadIdx.x % kWarp);
   const int64_t col = first_col + lane * kColumns;

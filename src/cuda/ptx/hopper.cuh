@@ -21,7 +21,8 @@ struct Barrier {
   }
 
   __device__ __forceinline__ void arrive(int count = 1) const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(count) : "memory");
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(count)
+                 : "memory");
   }
 
   __device__ __forceinline__ void arrive_expecting(int bytes) const {
@@ -94,7 +95,9 @@ __device__ __forceinline__ void sync_warpgroup(int group) {
 }
 
 /// For the two warpgroups that multiply.
-__device__ __forceinline__ void sync_multipliers() { asm volatile("bar.sync 3, 256;" ::: "memory"); }
+__device__ __forceinline__ void sync_multipliers() {
+  asm volatile("bar.sync 3, 256;" ::: "memory");
+}
 
 /// True in one lane. The whole warp must call it.
 __device__ __forceinline__ bool elect() {

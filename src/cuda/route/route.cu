@@ -14,6 +14,10 @@ namespace tokenyard::detail {
 namespace cuda {
 namespace {
 
+TOKENYARD_INLINE bool has_few_experts(const RouteJob& job) {
+  return job.num_experts() <= kWarp && job.groups == 1;
+}
+
 /// For up to 32 experts without groups. 2^lane_bits adjacent lanes take a token, an expert each,
 /// and a lane finds its expert's place by counting those that beat it.
 __global__ void __launch_bounds__(kIndexThreads) few_experts_kernel(RouteJob job, int lane_bits) {
@@ -144,26 +148,43 @@ __global__ void __launch_bounds__(kRouteThreads, kRun == 4 ? most_resident(kRout
   if (token >= job.logits.rows) return;
   const Logits<T> logits(job.logits, token);
   const auto choice = [&](int i) { return i * kWarp + logits.lane; };
-  SoftmaxSums sums = job.needs_softmax_sums() ? logits.softmax_sums() : SoftmaxSums{};
+  const bool is_given = job.given.data != nullptr;
+  const bool has_sums = is_given ? job.weighing.score == Score::kSoftmax : job.needs_softmax_sums();
+  SoftmaxSums sums = has_sums ? logits.softmax_sums() : SoftmaxSums{};
 
   int ids[kChoicesPerLane] = {-1, -1};
-  if (job.given.data == nullptr) {
+  if (!is_given) {
     if constexpr (kRun == 0) {
       choose_by_tournament(job, logits, sums, ids);
     } else {
       ids[0] = choose_in_runs<T, kRun>(job, logits, sums);
     }
     if (!job.needs_softmax_sums()) sums.max = logits.at(shuffle(ids[0], 0));
+  } else {
+    bool holds_best = false;
+#pragma unroll
+    for (int i = 0; i < kChoices; ++i) {
+      if (choice(i) < job.k()) ids[i] = job.given_id(token, choice(i));
+      holds_best |= checked_index(ids[i], job.num_experts()) >= 0 && logits.at(ids[i]) == sums.max;
+    }
+    if (ballot(holds_best) != 0 && !job.needs_softmax_sums()) sums.total = 1;
   }
   float scores[kChoicesPerLane] = {};
 #pragma unroll
   for (int i = 0; i < kChoices; ++i) {
     if (choice(i) >= job.k()) break;
-    if (job.given.data != nullptr) ids[i] = job.given_id(token, choice(i));
     if (checked_index(ids[i], job.num_experts()) >= 0)
       scores[i] = job.weighing.score_of(logits.at(ids[i]), sums);
   }
-  const float sum = job.weighing.renormalize ? sum_of_lanes(scores[0] + scores[1]) : 0;
+  float term = scores[0] + scores[1];
+  if (is_given && has_few_experts(job) && job.k() <= kWarp) {  // that kernel adds by expert
+    term = 0;
+    for (int lane = 0; lane < job.k(); ++lane) {
+      const float score = shuffle(scores[0], lane);
+      if (shuffle(ids[0], lane) == logits.lane) term += score;
+    }
+  }
+  const float sum = job.weighing.renormalize ? sum_of_lanes(term) : 0;
 #pragma unroll
   for (int i = 0; i < kChoices; ++i) {
     if (choice(i) >= job.k()) break;
@@ -179,7 +200,7 @@ __global__ void __launch_bounds__(kRouteThreads, kRun == 4 ? most_resident(kRout
 
 void backend::route(const Cuda& device, const RouteJob& job) {
   using namespace cuda;
-  if (job.num_experts() <= kWarp && job.groups == 1 && job.given.data == nullptr) {
+  if (has_few_experts(job) && job.given.data == nullptr) {
     const int lane_bits = std::countr_zero(std::bit_ceil(static_cast<uint32_t>(job.num_experts())));
     return launch<few_experts_kernel>(device, ceil_div(job.logits.rows << lane_bits, kIndexThreads),
                                       kIndexThreads, job, lane_bits);

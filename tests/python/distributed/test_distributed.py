@@ -12,11 +12,13 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tokenyard as ty
 from helpers import assert_all_equal, assert_close
 from ranks import Ranks, on_device
 from tokenyard import distributed, reference
+from tokenyard.distributed._travel import Travel, Trip
 from tokenyard.nn import MoE
 
 H, WIDTH, E, K = 16, 8, 8, 3
@@ -79,6 +81,24 @@ def check_against_one_process(sizes, ids_below, capacity, dtype, activation):
         assert_close(a, b, 0.03 if dtype == torch.bfloat16 else 1e-5)
 
 
+def check_packed_and_adapted():
+    x, ids, weights = torch.randn(9, 32), torch.randint(E, (9, K)), torch.rand(9, K)
+    packed = [ty.quantize(torch.randn(E, rows, 32), "int4") for rows in (64, 32)]
+    a, b = (torch.randn(E, *shape, requires_grad=True) for shape in ((2, 32), (64, 2)))
+    expected = ty.expert_mlp(x, ids, weights, *packed, lora_up=ty.LoRA(a, b))
+    count = E // dist.get_world_size()
+    own = slice(dist.get_rank() * count, (dist.get_rank() + 1) * count)
+    options = dict(group=dist.group.WORLD, lora_up=ty.LoRA(a[own], b[own]))
+    got = distributed.expert_mlp(x, ids, weights, *(w[own] for w in packed), **options)
+    assert_close(got, expected)
+    grads = [torch.autograd.grad(y.sum(), a)[0][own] for y in (got, expected)]
+    assert_close(grads[0], dist.get_world_size() * grads[1], 1e-5)
+
+
+def test_packed_and_adapted_experts_match_one_process(run):
+    run(check_packed_and_adapted)
+
+
 def swiglu(rows):
     return reference.activate(rows, ty.Activation())
 
@@ -110,18 +130,75 @@ def small_problem(tokens=20):
 
 def check_rows_sent():
     x, ids, *rest = small_problem()
-    local = E // dist.get_world_size()
-    pairs = {(token, expert // local) for token, row in enumerate(ids.tolist()) for expert in row}
-    on_one_rank = ids[:, :1] // local * local + ids % local
-    for routing, rows in (ids, len(pairs)), (on_one_rank, len(x)):
+    local, rank = E // dist.get_world_size(), dist.get_rank()
+    for routing in ids, ids[:, :1] // local * local + ids % local:
+        owners = enumerate((routing // local).tolist())
+        pairs = {(token, owner) for token, row in owners for owner in row if owner != rank}
         with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
             distributed.expert_mlp(x, routing, *rest, group=dist.group.WORLD)
         _, tokens, _, results = (call.args for call in spy.call_args_list)
-        assert tokens[1].shape == results[0].shape == (rows, H)
+        assert tokens[1].shape == results[0].shape == (len(pairs), H)
 
 
-def test_a_token_travels_once_to_each_rank_and_returns_summed(run):
-    run(check_rows_sent)
+def test_a_token_travels_once_to_each_other_rank_and_returns_summed(run):
+    run(check_rows_sent, sizes=(2, 4))
+
+
+def check_overlap(factor):
+    layer = MoE(H, WIDTH, E, K, shared_width=8, capacity_factor=factor, group=dist.group.WORLD)
+    x = small_problem()[0].requires_grad_()
+    runs = []
+    for _ in range(2):
+        with Events() as events:
+            y = layer(x, stats=False)[0]
+            runs.append([y, *torch.autograd.grad(y.sum(), [x, *layer.parameters()])])
+        forward = "send send activate expert_mlp wait wait expert_mlp send wait"
+        backward = "send wait expert_mlp send send expert_mlp activate wait wait"
+        assert events.seen == f"{forward} {backward}".split()
+    assert_all_equal(*runs)
+
+
+class Events(TorchDispatchMode):
+    """The order of sends, waits, the experts' passes and the shared expert's activation."""
+
+    def __enter__(self):
+        self.seen, carry = [], Trip.carry
+
+        def recorded(*arguments):
+            self.seen.append("send")
+            rows, work = carry(*arguments)
+            return rows, mock.Mock(wait=lambda: self.seen.append("wait") or work.wait())
+
+        self.patch = mock.patch.object(Trip, "carry", recorded)
+        self.patch.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self.patch.stop()
+        return super().__exit__(*error)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function._opname.removesuffix("_backward")
+        self.seen += [name] * (name in ("expert_mlp", "activate"))
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("factor", [None, 2.0])
+def test_the_shared_and_own_experts_run_while_rows_travel_and_repeat(run, factor):
+    run(check_overlap, factor, sizes=(2, 4))
+
+
+def check_a_trip():
+    ranks, rank = dist.get_world_size(), dist.get_rank()
+    rows = torch.full((3 * ranks, H), rank + 1.0, requires_grad=True)
+    trip = Trip(dist.group.WORLD, [3] * ranks, [3] * ranks)
+    (arrived,) = Travel(trip, [rows], [True]).arrive()
+    senders = torch.arange(1.0, ranks + 1).repeat_interleave(3)[:, None].expand(-1, H)
+    assert_all_equal([arrived, *torch.autograd.grad(arrived, rows, rows)], [senders, senders])
+
+
+def test_rows_and_their_gradients_travel_on_every_back_end(run):
+    run(check_a_trip)
 
 
 def check_gradients_wanted_by_one_rank():
@@ -386,19 +463,29 @@ def test_compiles_and_runs_under_autocast(run):
 
 
 def count_waits():
+    """One rank poses as the first of two, and gets back whatever it sends."""
     x, ids, weights, w_up, w_down = (
         t.bfloat16().requires_grad_() if t.is_floating_point() else t for t in small_problem(500)
     )
-    for capacity, expected in (None, 1), (100, 0):
-        torch.cuda.set_sync_debug_mode("warn")
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            out = distributed.expert_mlp(
-                x, ids, weights, w_up, w_down, group=dist.group.WORLD, capacity=capacity
-            )
-            out.sum().backward()
-        torch.cuda.set_sync_debug_mode("default")
-        assert sum("synchronizing" in str(warning.message) for warning in caught) == expected
+    send = dist.all_to_all_single
+
+    def to_itself(out, rows, *sizes, **options):
+        return send(out, rows, **options)
+
+    with (
+        mock.patch.object(dist.ProcessGroup, "size", lambda _: 2),
+        mock.patch.object(dist, "all_to_all_single", to_itself),
+    ):
+        for capacity, expected in (None, 1), (100, 0):
+            torch.cuda.set_sync_debug_mode("warn")
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                options = dict(group=dist.group.WORLD, capacity=capacity)
+                distributed.expert_mlp(
+                    x, ids, weights, w_up[:4], w_down[:4], **options
+                ).sum().backward()
+            torch.cuda.set_sync_debug_mode("default")
+            assert sum("synchronizing" in str(warning.message) for warning in caught) == expected
 
 
 @pytest.mark.gpu

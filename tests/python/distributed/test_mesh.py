@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from helpers import assert_close
+from helpers import DATA, assert_close
 from tokenyard import distributed
 from tokenyard.nn import MoE
 
@@ -211,6 +211,18 @@ def check_checkpoints(folder):
 
 def test_checkpoints_move_between_meshes_groups_and_one_process(run, tmp_path):
     run(check_checkpoints, tmp_path)
+
+
+def check_released_checkpoint():
+    stored = torch.load(DATA / "moe_format_1.pt", map_location=torch.get_default_device())
+    model = torch.nn.Sequential(MoE(8, 4, 4, 2, shared_width=4, balance_bias=True))
+    distributed.fully_shard(model, mesh=mesh_of())
+    dcp.load({"model": model}, checkpoint_id=DATA / "moe_group_0.1.0")
+    assert_close(model(stored["x"])[0], stored["y"], 1e-5)
+
+
+def test_a_checkpoint_that_the_first_release_wrote_with_a_group_loads(run):
+    run(check_released_checkpoint)
 
 
 def check_misuse():

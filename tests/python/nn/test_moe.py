@@ -260,3 +260,25 @@ def test_route_and_a_call_without_statistics_agree_with_the_whole_call(device, c
     assert torch.equal(ids[mask].flatten().bincount(minlength=E).int(), stats.demand)
     if capacity_factor is None:
         assert torch.equal(ty.expert_mlp(x, ids, weights, layer.w_up, layer.w_down), y)
+
+
+@pytest.mark.parametrize("routing", [{}, dict(renormalize=True), ROUTING], ids=str)
+def test_a_recorded_routing_replays_with_the_same_bits(device, routing):
+    layer, x = MoE(H, WIDTH, E, K, **routing), torch.randn(3, 10, H)
+    mask = torch.rand(3, 10) < 0.7
+    ids = layer.route(x, mask)[1]
+    replayed = results(layer, lambda x: layer(x, mask, expert_ids=ids), x)
+    assert_all_equal(replayed, results(layer, lambda x: layer(x, mask), x))
+
+
+def test_given_ids_take_the_place_of_the_routers_choice(device):
+    layer, x = MoE(H, WIDTH, E, K), torch.randn(5, H)
+    ids = torch.tensor([6, 1]).expand(5, K)
+    y, stats = layer(x, expert_ids=ids)
+    weights = layer.router(x).softmax(-1).gather(1, ids)
+    expected = reference.expert_mlp(x, ids, weights, layer.w_up, layer.w_down)
+    assert_close(y, expected)
+    assert_close(*(torch.autograd.grad(t.sum(), layer.router.weight)[0] for t in (y, expected)))
+    assert stats.demand.tolist() == [0, 5, 0, 0, 0, 0, 5, 0]
+    with pytest.raises(ValueError, match="expert_ids has shape"):
+        layer(x, expert_ids=ids[:3])

@@ -113,3 +113,14 @@ def test_compiles_and_refuses_a_second_derivative():
 def test_misuse_is_named(options, words):
     with pytest.raises(ValueError, match=words):
         ty.route(**{"logits": torch.zeros(2, 8), "k": 2, **options})
+
+
+@pytest.mark.parametrize(("experts", "k"), [(4, 2), (8, 3), (32, 8), (128, 8), (600, 40)])
+@pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrtsoftplus"])
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_its_own_choice_is_weighed_again_with_the_same_bits(device, experts, k, score, renormalize):
+    logits = 3 * torch.randn(200, experts)
+    for bias in None, torch.randn(experts) / 10:
+        options = dict(score=score, renormalize=renormalize, bias=bias)
+        weights, ids = ty.route(logits, k, **options)
+        assert torch.equal(ty.route(logits, k, expert_ids=ids, **options)[0], weights)
