@@ -131,8 +131,8 @@ class QuantizedWeight(Tensor):
         if result is None:
             raise TypeError(
                 f"a QuantizedWeight does not support this use of {op}. It is frozen, and only "
-                "tokenyard's expert layer multiplies it. Call .dequantize(dtype) for a plain tensor, "
-                "or tokenyard.hf.patch(model) if PEFT has asked for this."
+                "tokenyard's expert layer multiplies it. Call .dequantize(dtype) for a plain "
+                "tensor, or tokenyard.hf.patch(model) if PEFT has asked for this."
             )
         return return_and_correct_aliasing(op, args, kwargs, result)
 

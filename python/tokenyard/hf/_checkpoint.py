@@ -1,4 +1,4 @@
-"""Where a checkpoint keeps each stack of experts, and how a stack is put together and taken apart."""
+"""Where a checkpoint keeps each stack of experts, and how one is put together and taken apart."""
 
 import re
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""Runs PEFT's `target_parameters` adapters in factors. Their parameters stay where PEFT has them."""
+"""Runs PEFT's `target_parameters` adapters in factors. PEFT keeps their parameters."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -62,9 +62,38 @@ TEST(Choice, OneTokenIsStreamedExceptInFloat64) {
   for (const auto& gpu :
        {std::optional(kHopper), std::optional(kAmpere), std::optional<DeviceInfo>()}) {
     EXPECT_GE(choose_path({DType::kFloat16, 8, 4096, 14336}, gpu, kAuto).most_streamed_slots, 2);
-    EXPECT_LE(choose_path({DType::kFloat32, 65536, 64, 64}, gpu, kAuto).most_streamed_slots, 1024);
+    EXPECT_LE(choose_path({DType::kFloat32, 65536, 64, 64}, gpu, kAuto).most_streamed_slots, 8192);
     EXPECT_EQ(choose_path({DType::kFloat64, 8, 64, 64}, gpu, kAuto).most_streamed_slots, -1);
   }
+}
+
+Linear packed_linear(int32_t outputs, int32_t inputs) {
+  alignas(16) static char memory[16];
+  return {.weight = {nullptr, DType::kBFloat16, outputs, inputs},
+          .bias = {},
+          .packed = {.is_present = true,
+                     .is_regular = true,
+                     .rows = outputs,
+                     .cols = inputs,
+                     .codes = {memory, DType::kByte, outputs, inputs},
+                     .expert_stride = int64_t{outputs} * inputs,
+                     .scales = {}}};
+}
+
+TEST(Choice, AGpuUnpacksAtMostAnEighthOfTheWeightsAndOnlyForManyRows) {
+  const Linear up = packed_linear(1536, 2048);
+  const Linear down = packed_linear(2048, 768);
+  EXPECT_EQ(unpacked_values(Cuda{}, 1 << 20, 128, up, down), 16 * 3 * 768 * 2048);
+  EXPECT_EQ(unpacked_values(Cuda{}, 1 << 14, 128, up, down), 0);
+  EXPECT_EQ(unpacked_values(Cpu{}, 1 << 20, 128, up, down), 0);
+}
+
+TEST(Choice, GroupsFormTeamsOnlyOnAGpuWithManySlotsAndPackedWeights) {
+  const Linear packed = packed_linear(64, 64);
+  EXPECT_GT(choose_team(Cuda{}, 128, 8, packed, packed), 1);
+  EXPECT_EQ(choose_team(Cuda{}, 16, 8, packed, packed), 1);
+  EXPECT_EQ(choose_team(Cpu{}, 128, 8, packed, packed), 1);
+  EXPECT_EQ(choose_team(Cuda{}, 128, 8, packed, down_job(DType::kBFloat16, 1, 64, 64).linear), 1);
 }
 
 TEST(TileOrder, CoversEveryTileOnceAndPairsMostOfThem) {

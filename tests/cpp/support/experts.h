@@ -41,6 +41,12 @@ struct Sums {
   }
 };
 
+inline testing::AssertionResult is_near(const Table& got, const Table& expected) {
+  Sums sums(expected);
+  for (int64_t row = 0; row < expected.rows(); ++row) sums.add(row, row_values(expected, row));
+  return sums.are_in(got, got.dtype());
+}
+
 struct OwnedLinear {
   int64_t count;
   bool transposed;

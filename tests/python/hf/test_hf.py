@@ -6,7 +6,7 @@ import torch
 import tiny_models
 import tokenyard
 from helpers import DEVICES, assert_close
-from tokenyard import hf
+from tokenyard.hf import _forward
 from tokenyard.hf._gates import activation_of
 
 tokenyard.hf.register()
@@ -51,9 +51,9 @@ def test_an_unknown_option_runs_the_models_own_code_with_one_warning(monkeypatch
         raise NotImplementedError
 
     monkeypatch.setattr(moe, "use_experts_implementation", newer)
-    monkeypatch.setattr(hf, "_warned_of", set())
+    monkeypatch.setattr(_forward, "_warned_of", set())
     ours, eager = (tiny_models.build("mixtral", backend) for backend in ("tokenyard", "eager"))
-    with mock.patch.object(hf, "expert_mlp", wraps=hf.expert_mlp) as spy:
+    with mock.patch.object(_forward, "expert_mlp", wraps=_forward.expert_mlp) as spy:
         for module in tiny_models.experts_modules(ours):
             module.is_doubled = True
         with pytest.warns(UserWarning, match="is_doubled=True of MixtralExperts") as caught:

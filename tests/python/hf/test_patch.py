@@ -1,0 +1,147 @@
+"""hf.patch, with PEFT's own code as the reference."""
+
+import copy
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import transformers
+from peft.tuners.lora.layer import ParamWrapper
+
+import tiny_models
+import tokenyard as ty
+from helpers import DEVICES, assert_close
+from test_load import eager, save_dense, stacks
+from tiny_models import forward
+
+BOTH = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def config(targets=BOTH, **options):
+    defaults = dict(r=2, lora_alpha=5, init_lora_weights=False, target_modules=[])
+    return peft.LoraConfig(**defaults | options, target_parameters=targets)
+
+
+def adapted(model, *configs):
+    torch.manual_seed(1)
+    model = peft.get_peft_model(model, configs[0])
+    for index, other in enumerate(configs[1:]):
+        model.add_adapter(f"other{index}", other)
+    return model
+
+
+def results(model):
+    out = forward(model)
+    leaves = [p for p in model.parameters() if p.requires_grad]
+    return out, *torch.autograd.grad(out.square().sum(), leaves, materialize_grads=True)
+
+
+def assert_agree(ours, theirs):
+    """Ours may form no adapted weight."""
+    with mock.patch.object(ParamWrapper, "_activate_lora", side_effect=AssertionError):
+        got = results(ours)
+    for a, b in zip(got, results(theirs), strict=True):
+        assert_close(a, b, 2e-4)
+
+
+def pair(name, *configs, **sizes):
+    ours, theirs = (
+        adapted(tiny_models.build(name, **sizes), *copy.deepcopy(configs)) for _ in range(2)
+    )
+    keys = list(ours.state_dict())
+    for _ in range(2):
+        assert set(ty.hf.patch(ours).values()) == {"fused"}
+    assert list(ours.state_dict()) == keys
+    return ours, theirs
+
+
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("width", [16, 24, 32], ids=["square up", "oblong", "square down"])
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_adapters_run_in_factors(name, width, where):
+    ours, theirs = pair(name, config(), moe_intermediate_size=width, intermediate_size=width)
+    assert_agree(ours.to(where), theirs.to(where))
+
+
+def test_one_target_beside_ordinary_adapters_and_checkpointing():
+    ours, theirs = pair("mixtral", config(BOTH[1:], target_modules=["q_proj"], use_rslora=True))
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_agree(ours.train(), theirs)
+
+
+def test_switching_disabling_and_merging_behave_as_in_peft():
+    try:
+        models = pair("qwen3_moe", config(), config(r=3))
+    except ValueError as error:
+        pytest.skip(f"this PEFT takes one such adapter: {error}")
+    for active in "other0", ["default", "other0"], "default":
+        for model in models:
+            model.base_model.set_adapter(active)
+        assert_agree(*models)
+    ours, expected = models[0], forward(models[1])
+    with ours.disable_adapter():
+        assert_close(forward(ours), forward(tiny_models.build("qwen3_moe")), 1e-4)
+    for step in ours.merge_adapter, ours.unmerge_adapter:
+        step()
+        assert_close(forward(ours), expected, 1e-4)
+    assert_close(forward(ours.merge_and_unload()), expected, 1e-4)
+
+
+def test_an_adapter_trained_on_packed_experts_loads_without_tokenyard(tmp_path):
+    ours = adapted(
+        ty.hf.load(save_dense(tmp_path / "base"), quantize="int4", dtype=torch.float32), config()
+    )
+    with pytest.raises(TypeError, match=r"hf\.patch"):
+        forward(copy.deepcopy(ours))
+    ty.hf.patch(ours)
+    forward(ours).square().mean().backward()
+    torch.optim.SGD(ours.parameters(), 0.1).step()
+    ours.save_pretrained(tmp_path / "adapter")
+    plain = eager(tmp_path / "base")
+    for weight in stacks(plain):
+        weight.data = ty.quantize(weight.data, "int4").dequantize()
+    assert_agree(
+        ours, peft.PeftModel.from_pretrained(plain, tmp_path / "adapter", is_trainable=True)
+    )
+    expected = forward(ours)
+    with pytest.raises(ValueError, match=r"while that is packed.*dequantize"):
+        ours.merge_adapter()
+    assert torch.equal(forward(ours), expected)
+    for experts in tiny_models.experts_modules(ours):
+        for name in "gate_up_proj", "down_proj":
+            setattr(experts, name, torch.nn.Parameter(getattr(experts, name).dequantize(), False))
+    assert_close(forward(ours.merge_and_unload()), expected, 1e-4)
+
+
+def test_what_cannot_be_taken_in_factors_runs_pefts_code_and_is_reported():
+    sizes = dict(num_experts=1, num_experts_per_tok=1)
+    ours, theirs = (adapted(tiny_models.build("qwen3_moe", **sizes), config()) for _ in range(2))
+    assert set(ty.hf.patch(ours).values()) == {"unfused: PEFT adapts a single expert as a matrix"}
+    assert_close(forward(ours), forward(theirs), 1e-4)
+
+
+SIZES = dict(vocab_size=64, hidden_size=32, intermediate_size=24, num_hidden_layers=2)
+
+
+@pytest.mark.parametrize("k", [1, 2])
+def test_llama_4_is_taken_over(k):
+    heads = dict(num_attention_heads=2, num_key_value_heads=2, head_dim=16)
+    experts = dict(num_local_experts=4, num_experts_per_tok=k, intermediate_size_mlp=24)
+    model = transformers.Llama4ForCausalLM(
+        transformers.Llama4TextConfig(**SIZES, **heads, **experts, initializer_range=0.3)
+    )
+    for theirs in copy.deepcopy(model), adapted(model, config()):
+        ours = copy.deepcopy(theirs)
+        assert list(ty.hf.patch(ours).values()) == ["fused"] * 2
+        assert_agree(ours, theirs)
+
+
+def test_blocks_that_are_left_alone_are_reported():
+    heads = dict(num_key_value_heads=2, kv_channels=8, num_local_experts=4)
+    model = transformers.JetMoeForCausalLM(transformers.JetMoeConfig(**SIZES, **heads))
+    expected, report = forward(model), ty.hf.patch(model)
+    assert report and all(state.startswith("untouched: ") for state in report.values())
+    assert torch.equal(forward(model), expected)
+    with pytest.raises(TypeError, match="model is of type str"):
+        ty.hf.patch("a name")
