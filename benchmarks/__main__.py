@@ -4,6 +4,7 @@ import argparse
 import ctypes
 import dataclasses
 import json
+import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -12,13 +13,15 @@ from pathlib import Path
 import torch
 
 import tokenyard
-from benchmarks import drop_ins, layer, movement, peers, routing, runner
+from benchmarks import drop_ins, layer, lora, movement, packed, peers, routing, runner
 from benchmarks.workloads import MODELS, Workload
 
 SUITES = {
     "movement": movement.comparisons,
     "routing": routing.comparisons,
     "layer": layer.comparisons,
+    "packed": packed.comparisons,
+    "lora": lora.comparisons,
     "drop-ins": drop_ins.comparisons,
 }
 CPU_TOKENS = 2048
@@ -40,7 +43,6 @@ def own_shape(text: str) -> Workload:
 
 
 def parse_arguments() -> argparse.Namespace:
-    has_gpu = torch.cuda.is_available() and tokenyard.build_info()["cuda_architectures"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--suite", nargs="+", choices=SUITES, default=["movement"])
@@ -48,12 +50,17 @@ def parse_arguments() -> argparse.Namespace:
     add("--shape", nargs="+", type=own_shape, default=[], metavar="T,H,E,k[,I]")
     add("--tokens", nargs="+", type=positive, help=f"for the models; {CPU_TOKENS} on a CPU")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    add("--device", choices=["cuda", "cpu"], default="cuda" if has_gpu else "cpu")
+    add("--device", choices=["cuda", "cpu"], help="default: cuda, if it can be used")
+    add("--gemm", choices=["auto", "portable", "torch"], help="sets TOKENYARD_GEMM")
     add("--without", nargs="+", default=[], metavar="COLUMN", help="such as torch.compile")
     add("--all-configs", action="store_true", help="autotune the peers fully: minutes a shape")
     add("--small-pages", action="store_true", help="switch huge pages off for this process")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     args = parser.parse_args()
+    if args.gemm:  # before the library first reads it
+        os.environ["TOKENYARD_GEMM"] = args.gemm
+    has_gpu = torch.cuda.is_available() and tokenyard.build_info()["cuda_architectures"]
+    args.device = args.device or ("cuda" if has_gpu else "cpu")
     if args.device == "cuda" and not has_gpu:
         parser.error("--device cuda needs a GPU, and a build of tokenyard with CUDA")
     if args.json and not args.json.parent.is_dir():
@@ -118,7 +125,7 @@ def main() -> None:
     print(", ".join(f"{key}: {value}" for key, value in setting.items()))
     print(runner.table(results))
     for name, reason in peers.missing.items():
-        print(f"Missing: {name} ({reason}). `make bench` installs it.")
+        print(f"Missing: {name} ({reason}). docs/performance.md says how to install it.")
 
 
 if __name__ == "__main__":

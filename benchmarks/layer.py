@@ -1,86 +1,141 @@
-"""The whole expert layer, beside Liger's and transformers'."""
+"""The whole expert layer, beside its peers and the least that it could take."""
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import tokenyard
 from benchmarks import peers
+from benchmarks.peers import layers
 from benchmarks.workloads import SETS, Comparison, Contender, Workload
 
-Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+class Layer(NamedTuple):
+    run: Callable[..., Tensor]
+    """Takes x, ids, routing weights, and then the parameters."""
+    parameters: Sequence[Tensor] = ()
 
 
-def layers(load: Workload) -> tuple[dict[str, Layer], list[Tensor]]:
-    """Ways to run one set of experts, and its two weights."""
+class Inputs:
+    """Tokens and routings, and the two ways to run a layer on them."""
+
+    def __init__(self, load: Workload) -> None:
+        self.x = load.random_sets(load.tokens)
+        self.weights, ids = zip(*(load.routing() for _ in range(SETS)), strict=True)
+        self.ids = [own.int() for own in ids]
+        # A large layer's gradients would fill the memory of a longer graph.
+        self.calls = SETS if load.tokens < 1024 else 2
+
+    def forward(self, layer: Layer) -> Contender:
+        return torch.no_grad()(
+            lambda i: layer.run(self.x[i], self.ids[i], self.weights[i], *layer.parameters)
+        )
+
+    def both_passes(self, layer: Layer) -> Contender:
+        """Gives the gradients of the tokens, the routing weights and the parameters."""
+
+        def run(i: int) -> Sequence[Tensor]:
+            inputs = self.x[i], self.weights[i], *layer.parameters
+            x, *rest = leaves = [t.detach().requires_grad_() for t in inputs]
+            return torch.autograd.grad(layer.run(x, self.ids[i], *rest), leaves, self.x[i])
+
+        return run
+
+
+def random_experts(load: Workload) -> list[Tensor]:
     shapes = (2 * load.width, load.hidden), (load.hidden, load.width)
-    w_up, w_down = (
-        torch.nn.Parameter(torch.empty(load.experts, *shape, dtype=load.dtype).normal_(std=0.02))
-        for shape in shapes
-    )
-    found: dict[str, Layer] = {
-        "tokenyard": lambda x, ids, w: tokenyard.expert_mlp(x, ids, w, w_up, w_down)
-    }
-    if liger := peers.find("Liger", peers.liger):
-        fused = liger.LigerFusedMoEFunction
-        found["Liger"] = lambda x, ids, w: fused.apply(x, w_up, w_down, ids.int(), w)
-    if not peers.find("transformers", partial(importlib.import_module, "transformers"), False):
-        return found, [w_up, w_down]
+    return [torch.empty(load.experts, *s, dtype=load.dtype).normal_(std=0.02) for s in shapes]
 
+
+def transformers_layer(load: Workload, backend: str) -> Callable[..., Tensor]:
     from transformers import Qwen3MoeConfig
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-    # batched_mm copies the weights for every slot, which only a few tokens can afford.
-    for backend in ["grouped_mm"] + (["batched_mm"] if load.tokens <= 32 else []):
-        config = Qwen3MoeConfig(
-            hidden_size=load.hidden, moe_intermediate_size=load.width, num_experts=load.experts
+    config = Qwen3MoeConfig(
+        hidden_size=load.hidden, moe_intermediate_size=load.width, num_experts=load.experts
+    )
+    config._experts_implementation = backend
+    with torch.device("meta"):
+        module = Qwen3MoeExperts(config)
+
+    def run(x: Tensor, ids: Tensor, weights: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+        parameters = {"gate_up_proj": w_up, "down_proj": w_down}
+        out: Tensor = torch.func.functional_call(module, parameters, (x, ids.long(), weights))
+        return out
+
+    return run
+
+
+def trainable_layers(load: Workload, experts: list[Tensor]) -> dict[str, Layer]:
+    found = {"tokenyard": Layer(tokenyard.expert_mlp, experts)}
+    if peers.find("SonicMoE's layer", layers.sonic):
+        found["SonicMoE"] = Layer(layers.sonic_layer, [layers.interleaved(experts[0]), experts[1]])
+    if liger := peers.find("Liger", peers.liger):
+        fused = liger.LigerFusedMoEFunction
+        found["Liger"] = Layer(
+            lambda x, ids, w, up, down: fused.apply(x, up, down, ids, w), experts
         )
-        config._experts_implementation = backend
-        with torch.device("meta"):
-            module = Qwen3MoeExperts(config)
-        module.gate_up_proj, module.down_proj = w_up, w_down
-        found[f"transformers {backend}"] = module
-    return found, [w_up, w_down]
+    if peers.find("transformers", partial(importlib.import_module, "transformers"), False):
+        # batched_mm copies the weights for every slot, which only a few tokens can afford.
+        is_small = load.tokens <= (32 if experts[0].is_cuda else 1)
+        for backend in ["grouped_mm"] + ["batched_mm"] * is_small:
+            found[f"transformers {backend}"] = Layer(transformers_layer(load, backend), experts)
+    return found
 
 
-def bare_gemms(load: Workload, ids: list[Tensor], parameters: list[Tensor]) -> list[Contender]:
+def bare_gemms(load: Workload, inputs: Inputs, experts: list[Tensor]) -> list[dict[str, Contender]]:
     """PyTorch's grouped GEMMs alone, on rows that are already sorted: forward, and both passes."""
-    ends = [tokenyard.plan(own, load.experts).offsets[1:] for own in ids]
+    if load.dtype != torch.bfloat16 or load.hidden % 8 != 0 or load.width % 8 != 0:
+        return [{}, {}]
+    ends = [tokenyard.plan(own, load.experts).offsets[1:] for own in inputs.ids]
     count = load.tokens * load.k
-    rows = [torch.randn(count, w.shape[2], dtype=load.dtype).requires_grad_() for w in parameters]
-    grads = [torch.randn(count, w.shape[1], dtype=load.dtype) for w in parameters]
+    rows, grads = (
+        [torch.randn(count, w.shape[d], dtype=load.dtype) for w in experts] for d in (2, 1)
+    )
 
-    def products(i: int) -> list[Tensor]:
-        pairs = zip(rows, parameters, strict=True)
+    def products(i: int, tensors: list[Tensor]) -> list[Tensor]:
+        pairs = zip(tensors[:2], tensors[2:], strict=True)
         return [torch.nn.functional.grouped_mm(a, w.mT, offs=ends[i]) for a, w in pairs]
 
-    return [
-        torch.no_grad()(products),
-        lambda i: torch.autograd.grad(products(i), rows + parameters, grads),
-    ]
+    def both_passes(i: int) -> Sequence[Tensor]:
+        leaves = [t.detach().requires_grad_() for t in rows + experts]
+        return torch.autograd.grad(products(i, leaves), leaves, grads)
+
+    return [{"GEMMs alone": lambda i: products(i, rows + experts)}, {"GEMMs alone": both_passes}]
+
+
+def cpu_floors(load: Workload, inputs: Inputs, experts: list[Tensor]) -> list[dict[str, Contender]]:
+    """Forward, reading as many weights as were chosen, and one dense GEMM of as many operations."""
+    chosen = [len(ids.unique()) for ids in inputs.ids]
+    rows = torch.randn(load.tokens * load.k, load.hidden, dtype=load.dtype)
+    dense = torch.randn(3 * load.width, load.hidden, dtype=load.dtype)
+
+    def read(i: int) -> list[Tensor]:
+        return [
+            w.view(torch.uint8)[: chosen[i]].flatten().view(torch.float32).sum() for w in experts
+        ]
+
+    return [{"reading the weights": read, "dense GEMM": lambda i: rows @ dense.T}, {}]
 
 
 def comparisons(load: Workload) -> Iterator[Comparison]:
-    contenders, parameters = layers(load)
-    x, routes = load.random_sets(load.tokens), [load.routing() for _ in range(SETS)]
-
-    @torch.no_grad()
-    def forward(layer: Layer, i: int) -> Tensor:
-        return layer(x[i], routes[i][1], routes[i][0])
-
-    def both_passes(layer: Layer, i: int) -> list[Tensor]:
-        tokens, weights = x[i].detach().requires_grad_(), routes[i][0].detach().requires_grad_()
-        out = layer(tokens, routes[i][1], weights)
-        return list(torch.autograd.grad(out, [tokens, weights, *parameters], x[i]))
-
-    floors: list[dict[str, Contender]] = [{}, {}]
-    if x[0].is_cuda and load.hidden % 8 == load.width % 8 == 0:
-        bare = bare_gemms(load, [ids for _, ids in routes], parameters)
-        floors = [{"GEMMs alone": run} for run in bare]
-    passes = {"layer": forward, "layer, both passes": both_passes}
-    for (name, run), floor in zip(passes.items(), floors, strict=True):
-        runs: dict[str, Contender] = {key: partial(run, layer) for key, layer in contenders.items()}
-        yield Comparison(name, runs, floors=floor, in_graph=False)
+    inputs, experts = Inputs(load), random_experts(load)
+    found = trainable_layers(load, experts)
+    floors = (bare_gemms if experts[0].is_cuda else cpu_floors)(load, inputs, experts)
+    waiting = {name for name in found if name.startswith(("transformers", "Liger"))}
+    forward = {name: inputs.forward(layer) for name, layer in found.items()}
+    if peers.find("triton_kernels", layers.triton_kernels):
+        forward["triton_kernels"] = inputs.forward(Layer(layers.TritonKernelsLayer(*experts)))
+    yield Comparison("layer", forward, floors=floors[0], graph_calls=inputs.calls, waiting=waiting)
+    yield Comparison(
+        "layer, both passes",
+        {name: inputs.both_passes(layer) for name, layer in found.items()},
+        floors=floors[1],
+        graph_calls=inputs.calls,
+        waiting=waiting,
+        readers={"SonicMoE": lambda grads: [*grads[:2], layers.in_halves(grads[2]), grads[3]]},
+    )

@@ -14,7 +14,7 @@ BACKENDS = "grouped_mm", "tokenyard"
 NEW_TOKENS = 64
 
 
-def build(layers: int) -> Any:
+def qwen3_30b(layers: int) -> Qwen3MoeConfig:
     config = Qwen3MoeConfig(
         num_hidden_layers=layers,
         vocab_size=151936,
@@ -27,9 +27,13 @@ def build(layers: int) -> Any:
         norm_topk_prob=True,
     )
     config.head_dim = 128
+    return config
+
+
+def build(layers: int) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_config(qwen3_30b(layers), dtype=torch.bfloat16)
 
 
 def train(model: Any, batch: torch.Tensor) -> str:

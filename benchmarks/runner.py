@@ -36,7 +36,7 @@ def _agree(a: Tensor, b: Tensor) -> bool:
 
 
 def measure(load: Workload, case: Comparison, device: str, without: Collection[str]) -> Result:
-    times, untimed, eager = {}, {}, dict(case.floors)
+    times, untimed, timed = {}, {}, dict(case.floors)
     if case.bytes_moved is not None:
         times["copy"] = case.bytes_moved / timing.copy_bytes_per_us(device)
     expected = _outputs(case, "tokenyard")
@@ -52,10 +52,14 @@ def measure(load: Workload, case: Comparison, device: str, without: Collection[s
             continue
         if not all(_agree(a, b) for a, b in zip(outputs, expected, strict=True)):
             untimed[name] = "differs"
-        elif device == "cuda" and case.in_graph and name not in case.waiting:
-            times[name] = timing.graph_time(run)
         else:
-            eager[name] = run
+            timed[name] = run
+    has_graphs = device == "cuda" and case.in_graph
+    replayed = {name: run for name, run in timed.items() if has_graphs and name not in case.waiting}
+    eager = {name: run for name, run in timed.items() if name not in replayed}
+    times.update(
+        zip(replayed, timing.graph_times([*replayed.values()], case.graph_calls), strict=True)
+    )
     times.update(zip(eager, timing.wall_times([*eager.values()], device, case.calls), strict=True))
     return Result(
         workload=load.name,

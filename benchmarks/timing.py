@@ -10,31 +10,33 @@ import torch
 from benchmarks.workloads import SETS
 
 Timed = Callable[[int], object]
-CALLS_PER_GRAPH = 16
 WARM_UPS, SAMPLES = 2, 7
 
 
-def graph_time(run: Timed) -> float:
-    """The GPU's time alone."""
-    graph, alive = torch.cuda.CUDAGraph(), [run(0)] * SETS
-    with torch.cuda.graph(graph):
-        for call in range(CALLS_PER_GRAPH):
-            alive[call % SETS] = None
-            alive[call % SETS] = run(call % SETS)
-    samples = []
-    for _ in range(WARM_UPS + SAMPLES):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        samples.append(1e3 * float(start.elapsed_time(end)) / CALLS_PER_GRAPH)
-    return statistics.median(samples[WARM_UPS:])
+def graph_times(runs: list[Timed], calls: int = 16) -> list[float]:
+    """The GPU's time alone. A card slows as it warms, so the runs take turns, in both orders."""
+    graphs = [torch.cuda.CUDAGraph() for _ in runs]
+    for run, graph in zip(runs, graphs, strict=True):
+        alive = [run(0)] * SETS
+        with torch.cuda.graph(graph):
+            for call in range(calls):
+                alive[call % SETS] = None
+                alive[call % SETS] = run(call % SETS)
+    samples: list[list[float]] = [[] for _ in runs]
+    for sample in range(WARM_UPS + SAMPLES):
+        for graph, own in list(zip(graphs, samples, strict=True))[:: (-1) ** sample]:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            graph.replay()  # which hides the launch of the one that is timed
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            own.append(1e3 * float(start.elapsed_time(end)) / calls)
+    return [statistics.median(own[WARM_UPS:]) for own in samples]
 
 
 def wall_times(runs: list[Timed], device: str, calls: int = SETS) -> list[float]:
-    """Eager calls, with their allocations and any waiting. A card slows as it warms, so the runs
-    take turns."""
+    """Eager calls, with their allocations and any waiting. The runs take turns."""
     calls, wait = (calls, torch.cuda.synchronize) if device == "cuda" else (1, lambda: None)
     samples: list[list[float]] = [[] for _ in runs]
     for sample in range(WARM_UPS + SAMPLES):
@@ -56,5 +58,5 @@ def copy_bytes_per_us(device: str) -> float:
     def copy(i: int) -> object:
         return buffers[i].copy_(buffers[i - 2])
 
-    elapsed = graph_time(copy) if device == "cuda" else wall_times([copy], device)[0]
+    [elapsed] = graph_times([copy]) if device == "cuda" else wall_times([copy], device)
     return 2 * buffers[0].nbytes / elapsed

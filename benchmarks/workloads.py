@@ -49,9 +49,11 @@ class Comparison:
     bytes_moved: int | None = None
     """What the operation must read and write, if a copy of that much is its floor."""
     floors: dict[str, Contender] = field(default_factory=dict)
-    """Parts of the work, to measure it against. They are timed as eager calls, and not checked."""
+    """Parts of the work, to measure it against. Their results are not checked."""
     in_graph: bool = True
     """Whether a GPU may replay it from a graph. If not, the host's time counts too."""
+    graph_calls: int = 16
+    """Calls in each graph."""
     calls: int = SETS
     """Eager calls in each sample on a GPU."""
     waiting: set[str] = field(default_factory=set)

@@ -1,11 +1,11 @@
-"""Generates text from an MoE model with transformers' own experts and with tokenyard's."""
+"""Generates text from an MoE model on tokenyard and, if it is dense, on transformers' experts."""
 
 import argparse
 import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import tokenyard
 
@@ -13,21 +13,21 @@ import tokenyard
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "model", help="a name such as ibm-granite/granite-3.0-1b-a400m-instruct, or a folder"
+        "model", help="a name such as ibm-granite/granite-3.1-1b-a400m-instruct, or a folder"
     )
     parser.add_argument("--prompt", default="A mixture of experts is")
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--quantize", choices=["fp8", "mxfp4", "int4"], help="pack the experts")
     args = parser.parse_args()
 
-    tokenyard.hf.register()
     on_gpu = torch.cuda.is_available() and tokenyard.build_info()["cuda_architectures"]
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            args.model, dtype=getattr(torch, args.dtype)
+        model = tokenyard.hf.load(
+            args.model, quantize=args.quantize, dtype=getattr(torch, args.dtype)
         )
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise SystemExit(f"cannot load {args.model}: {error}") from None
     if not any(hasattr(module, "is_concatenated") for module in model.modules()):
         raise SystemExit(f"{args.model} has no experts that take a back end")
@@ -35,7 +35,8 @@ def main() -> None:
     prompt = tokenizer(args.prompt, return_tensors="pt").input_ids.to(model.device)
 
     texts = []
-    for backend in model.config._experts_implementation, "tokenyard":
+    is_packed = any(isinstance(p, tokenyard.QuantizedWeight) for p in model.parameters())
+    for backend in ["tokenyard"] if is_packed else ["grouped_mm", "tokenyard"]:
         model.set_experts_implementation(backend)
         model.generate(prompt, max_new_tokens=2, do_sample=False)  # warms up
         start = time.perf_counter()
@@ -43,9 +44,8 @@ def main() -> None:
         elapsed = time.perf_counter() - start
         texts.append(tokenizer.decode(tokens))
         print(f"{backend}: {len(tokens) - prompt.numel()} tokens in {elapsed:.2f} s\n{texts[-1]}\n")
-    print(
-        "The texts are the same." if texts[0] == texts[1] else "Rounding has made the texts differ."
-    )
+    if not is_packed:
+        print("The texts are the same." if len({*texts}) == 1 else "Rounding has made them differ.")
 
 
 if __name__ == "__main__":

@@ -1,63 +1,78 @@
-"""Sends tokens to their experts and back, with gradients, and compares with plain PyTorch."""
+"""Runs a round trip and the whole expert layer, with gradients, beside plain PyTorch."""
 
 import time
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import tokenyard
 
-HIDDEN, EXPERTS, K = 2048, 128, 8  # as in Qwen3-30B-A3B
-Trip = Callable[[Tensor, Tensor, Tensor], Tensor]
+HIDDEN, WIDTH, K = 2048, 768, 8  # as in Qwen3-30B-A3B
+Way = Callable[..., Tensor]
+"""Takes expert ids, x, routing weights, and any experts' weights."""
 
 
-def with_tokenyard(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-    plan = tokenyard.plan(expert_ids, EXPERTS)
-    rows = tokenyard.dispatch(x, plan)  # a model would run its experts on these
+def with_tokenyard(ids: Tensor, x: Tensor, weights: Tensor, *experts: Tensor) -> Tensor:
+    if experts:
+        return tokenyard.expert_mlp(x, ids, weights, experts[0], experts[1])
+    plan = tokenyard.plan(ids, 128)
+    rows = tokenyard.dispatch(x, plan)  # a model would run experts of its own on these
     return tokenyard.combine(rows, plan, weights)
 
 
-def with_pytorch(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-    slots = expert_ids.flatten().argsort(stable=True)
+def with_pytorch(ids: Tensor, x: Tensor, weights: Tensor, *experts: Tensor) -> Tensor:
+    slots = ids.flatten().argsort(stable=True)
     rows = x.index_select(0, slots // K)
+    if experts:
+        ends = ids.flatten().bincount(minlength=len(experts[0])).cumsum(0).int()
+        gate, up = functional.grouped_mm(rows, experts[0].mT, offs=ends).chunk(2, 1)
+        rows = functional.grouped_mm(functional.silu(gate) * up, experts[1].mT, offs=ends)
     scaled = rows * weights.flatten()[slots, None].to(rows.dtype)
     return torch.zeros_like(x).index_add(0, slots // K, scaled)
 
 
-def both_passes(trip: Trip, x: Tensor, expert_ids: Tensor, weights: Tensor) -> list[Tensor]:
-    x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
-    out = trip(x, expert_ids, weights)
-    return [out.detach(), *torch.autograd.grad(out, (x, weights), x.detach())]
+def both_passes(way: Way, ids: Tensor, *inputs: Tensor) -> list[Tensor]:
+    leaves = [t.detach().requires_grad_() for t in inputs]
+    out = way(ids, *leaves)
+    return [out.detach(), *torch.autograd.grad(out, leaves, inputs[0])][:3]
 
 
-def milliseconds(trip: Trip, *inputs: Tensor) -> float:
+def milliseconds(way: Way, *inputs: Tensor) -> float:
     times = []
-    for _ in range(5):
+    for _ in range(3):
         start = time.perf_counter()
-        both_passes(trip, *inputs)[-1][0, 0].item()  # reading a value waits for the GPU
+        both_passes(way, *inputs)[-1][0, 0].item()  # reading a value waits for the GPU
         times.append(time.perf_counter() - start)
     return 1e3 * min(times)
 
 
+def compare(title: str, most_error: float, ids: Tensor, *inputs: Tensor) -> None:
+    exact = both_passes(with_pytorch, ids, *(t.float() for t in inputs))
+    print(f"\n{title:14}{'both passes':>12}   error against float32: output, x.grad, weights.grad")
+    for label, way in ("tokenyard", with_tokenyard), ("PyTorch", with_pytorch):
+        results = both_passes(way, ids, *inputs)
+        errors = [float((a - b).norm() / b.norm()) for a, b in zip(results, exact, strict=True)]
+        elapsed = milliseconds(way, ids, *inputs)
+        print(f"{label:14}{elapsed:9.2f} ms   " + "  ".join(f"{e:.1e}" for e in errors))
+        if way is with_tokenyard and not all(error < most_error for error in errors):
+            raise SystemExit("tokenyard's results are wrong; please report this")
+
+
 def main() -> None:
     on_gpu = torch.cuda.is_available() and tokenyard.build_info()["cuda_architectures"]
-    device, tokens = ("cuda", 8192) if on_gpu else ("cpu", 1024)
+    device, tokens, count = ("cuda", 8192, 128) if on_gpu else ("cpu", 256, 32)
     torch.manual_seed(0)
-    x = torch.randn(tokens, HIDDEN, device=device).bfloat16()
-    weights, expert_ids = torch.randn(tokens, EXPERTS, device=device).softmax(-1).topk(K)
+    with torch.device(device):
+        x = torch.randn(tokens, HIDDEN).bfloat16()
+        weights, ids = torch.randn(tokens, count).softmax(-1).topk(K)
+        shapes = (2 * WIDTH, HIDDEN), (HIDDEN, WIDTH)
+        experts = [(0.02 * torch.randn(count, *shape)).bfloat16() for shape in shapes]
     name = torch.cuda.get_device_name() if on_gpu else "the CPU"
-    print(f"{tokens} bf16 tokens of width {HIDDEN} visit {K} of {EXPERTS} experts on {name}.")
-
-    exact = both_passes(with_pytorch, x.double(), expert_ids, weights.double())
-    print(f"{'':10}{'both passes':>12}   error against float64: output, x.grad, weights.grad")
-    for label, trip in ("tokenyard", with_tokenyard), ("PyTorch", with_pytorch):
-        results = both_passes(trip, x, expert_ids, weights)
-        errors = [float((a - b).norm() / b.norm()) for a, b in zip(results, exact, strict=True)]
-        elapsed = milliseconds(trip, x, expert_ids, weights)
-        print(f"{label:10}{elapsed:9.2f} ms   " + "  ".join(f"{e:.1e}" for e in errors))
-        if trip is with_tokenyard and not all(error < 4e-3 for error in errors):
-            raise SystemExit("tokenyard's results are wrong; please report this")
+    print(f"{tokens} bf16 tokens of width {HIDDEN} visit {K} of {count} experts on {name}.")
+    compare("round trip", 4e-3, ids, x, weights)
+    compare("expert layer", 1e-2, ids, x, weights, *experts)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,9 +22,11 @@ def thin_autotuning() -> None:
     with contextlib.suppress(ImportError):
         kernel = liger()._token_gather_weighted_sum_kernel
         kernel.configs = [c for c in kernel.configs if c.kwargs["BLOCK_H"] >= 512] or kernel.configs
-    with contextlib.suppress(ImportError):
-        kernel = sonic()[1].token_gather_sum_kernel
-        kernel.configs = [c for c in kernel.configs if c.kwargs["BLOCK_H"] >= 1024]
+    installed = partial(importlib.import_module, "sonicmoe.functional.reduction_over_k_gather")
+    for module in (lambda: sonic()[1]), installed:
+        with contextlib.suppress(ImportError):
+            kernel = module().token_gather_sum_kernel
+            kernel.configs = [c for c in kernel.configs if c.kwargs["BLOCK_H"] >= 1024]
 
 
 def find(name: str, loader: Callable[[], Any], needs_gpu: bool = True) -> Any:

@@ -4,17 +4,20 @@ import platform
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 import tokenyard
+from tokenyard._formats.formats import FormatName
 
 __all__: list[str] = []
 
 _EXPERTS, _K, _HIDDEN, _WIDTH = 16, 4, 264, 64
 _MOST_ERROR = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+# Batches that take each of the layer's kernels: streaming alone and in teams, GEMMs, and unpacking.
+_BATCHES = (3, 40, 700, 3100)
 _Case = tuple[Callable[..., Any], list[Tensor]]
 
 
@@ -26,6 +29,17 @@ def _cases(tokens: int, device: str) -> dict[str, _Case]:
     logits = randn(tokens, _EXPERTS)
     ids = logits.topk(_K).indices
     plan = tokenyard.reference.plan(ids, _EXPERTS)
+    factors = [randn(_EXPERTS, 4, _HIDDEN) / 16, randn(_EXPERTS, 2 * _WIDTH, 4) / 16]
+
+    def packed(format: FormatName) -> _Case:
+        up, down = (
+            tokenyard.quantize(w, format) for w in (experts[0][..., :256], experts[1][:, :256])
+        )
+        return lambda ops, x, w: [ops.expert_mlp(x, ids, w, up, down)], [x[:, :256], weights]
+
+    def adapted(ops: Any, x: Tensor, w_up: Tensor, w_down: Tensor, a: Tensor, b: Tensor) -> Any:
+        return [ops.expert_mlp(x, ids, weights, w_up, w_down, lora_up=tokenyard.LoRA(a, b))]
+
     return {
         "route": (lambda ops, logits: ops.route(logits, _K), [logits]),
         "plan": (lambda ops: ops.plan(ids, _EXPERTS, align=8), []),
@@ -41,6 +55,12 @@ def _cases(tokens: int, device: str) -> dict[str, _Case]:
             lambda ops, x, *rest: [ops.expert_mlp(x, ids, *rest)],
             [x, weights, *experts],
         ),
+        "grouped_linear": (
+            lambda ops, rows, w: [ops.grouped_linear(rows, w, plan)],
+            [rows, experts[0]],
+        ),
+        **{f"expert_mlp in {format}": packed(format) for format in get_args(FormatName)},
+        "expert_mlp with LoRA": (adapted, [x, *experts, *factors]),
     }
 
 
@@ -95,9 +115,9 @@ def _main() -> int:
     torch.manual_seed(0)
     faults = 0
     for device in _describe():
-        few, many = _cases(3, device), _cases(700, device)
-        for name in few:
-            fault = _fault(few[name]) or _fault(many[name])
+        batches = [_cases(tokens, device) for tokens in _BATCHES[: 4 if device == "cuda" else 3]]
+        for name in batches[0]:
+            fault = next(filter(None, (_fault(cases[name]) for cases in batches)), None)
             print(
                 f"FAILED  {name} on {device}: {fault}" if fault else f"ok      {name} on {device}"
             )

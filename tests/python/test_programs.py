@@ -17,10 +17,17 @@ def run(*arguments):
 
 @pytest.mark.parametrize("where", DEVICES)
 def test_benchmarks_agree_with_pytorch_and_write_json(tmp_path, where):
-    options = (
-        f"--shape 33,64,8,2,32 --device {where} --suite movement routing drop-ins layer".split()
-    )
-    options += ["--without", "torch.compile", "SonicMoE", "Liger", "TransformerEngine", "--json"]
+    suites = "movement routing drop-ins layer packed lora"
+    options = f"--shape 33,64,8,2,32 --device {where} --suite {suites}".split()
+    options += [
+        "--without",
+        "torch.compile",
+        "SonicMoE",
+        "Liger",
+        "TransformerEngine",
+        "triton_kernels",
+        "--json",
+    ]
     done = run("-m", "benchmarks", *options, tmp_path / "out.json")
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "out.json").read_text())["results"]
@@ -56,6 +63,31 @@ def test_the_language_model_learns_repeats_and_follows_the_reference(tmp_path):
     first = losses("--steps", "10", "--mesh", "2", "2", *resumed, launcher=[*torchrun.split(), "4"])
     second = losses(*resumed, launcher=[*torchrun.split(), "2"])
     assert first + second == pytest.approx(alone, rel=2e-2)
+
+
+def test_the_examples_fine_tune_and_generate_from_packed_experts(tmp_path):
+    import tokenizers
+    import transformers
+
+    words = sorted({*(ROOT / "LICENSE").read_text().split()})
+    by_word = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "the")
+    )
+    by_word.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=by_word).save_pretrained(tmp_path)
+    sizes = dict(hidden_size=64, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+    config = transformers.MixtralConfig(vocab_size=len(words), **sizes, num_key_value_heads=1)
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path)
+
+    options = "--quantize=int4", "--length=32", "--steps=12", "--learning-rate=0.01"
+    done = run("examples/fine_tune.py", tmp_path, "LICENSE", *options, "--out", tmp_path / "out")
+    assert done.returncode == 0 and "1 blocks are fused" in done.stdout, done.stderr
+    history = json.loads((tmp_path / "out" / "losses.json").read_text())
+    losses = [entry["eval_loss"] for entry in history if "eval_loss" in entry]
+    assert losses[-1] < losses[0] - 0.01
+    assert {"losses.png", "adapter_model.safetensors"} < {p.name for p in tmp_path.glob("out/*")}
+    done = run("examples/generate.py", tmp_path, "--quantize", "mxfp4", "--tokens", "4")
+    assert done.returncode == 0 and done.stdout.startswith("tokenyard: "), done.stderr
 
 
 def test_the_self_check_passes_and_can_fail(capsys, monkeypatch):

@@ -6,19 +6,20 @@
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
-/// How far ahead a sum fetches each row. Further was slower, and so was the next token.
-constexpr int kPrefetchBytes = 256;
+/// How far ahead a sum fetches each row. It takes a line of each by turns, which keeps the most
+/// loads in flight.
+constexpr int kPrefetchBytes = 512;
 
 /// Columns after which a dot product's partial sums move to a double, which bounds its error.
 constexpr int64_t kColumnsPerFlush = 4096;
 
 /// Sums kPacks packs from column `first` on. All rows advance together and the sums stay in
-/// registers. Only a single pack may be short.
-template <class Format, int kPacks>
+/// registers. Unless `kIsWhole`, there is one, which may be short.
+template <class Format, int kPacks, bool kIsWhole>
 [[gnu::always_inline]] inline void sum_packs(const SumArgs& args,
                                              const typename Format::Wide* weights, int64_t first) {
   using P = Pack<Format>;
-  const int64_t count = kPacks == 1 ? args.width - first : Format::kCount;
+  const int64_t count = kIsWhole ? Format::kCount : args.width - first;
   const auto column = [&](int pack) { return first + pack * Format::kCount; };
   P sums[kPacks];
 #pragma GCC unroll 4
@@ -35,7 +36,7 @@ template <class Format, int kPacks>
 #pragma GCC unroll 4
   for (int p = 0; p < kPacks; ++p) {
     if (args.addend != nullptr) sums[p] += P::read_wide(args.addend, column(p), count);
-    if (kPacks > 1 && args.out != nullptr && args.streams && to_next_line(args.out) == 0) {
+    if (kIsWhole && args.out != nullptr && args.streams && to_next_line(args.out) == 0) {
       store_streaming(static_cast<typename Format::Element*>(args.out) + column(p),
                       sums[p].narrow());
     } else if (args.out != nullptr) {
@@ -47,16 +48,18 @@ template <class Format, int kPacks>
 }
 
 template <class Format>
-void sum(const SumArgs& args) {
-  constexpr int kPacks = 4;
+void sum(const SumArgs& given) {
+  const SumArgs args = given;  // which the stores below cannot change
+  constexpr int kPacks = kCacheLine / kBytes;
   typename Format::Wide weights[SumArgs::kMaxTerms];
   for (int term = 0; term < args.count; ++term)
     weights[term] = static_cast<typename Format::Wide>(args.weights[term]);
   int64_t first = 0;
   for (; first + kPacks * Format::kCount <= args.width; first += kPacks * Format::kCount) {
-    sum_packs<Format, kPacks>(args, weights, first);
+    sum_packs<Format, kPacks, true>(args, weights, first);
   }
-  for (; first < args.width; first += Format::kCount) sum_packs<Format, 1>(args, weights, first);
+  for (; first < args.width; first += Format::kCount)
+    sum_packs<Format, 1, false>(args, weights, first);
 }
 
 template <class Format>

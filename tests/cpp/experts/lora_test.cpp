@@ -113,7 +113,8 @@ TEST_P(LoraTest, NamesFactorsThatDoNotFit) {
   const Adapted down(DType::kFloat32, 8, 16);
   Experts experts{kExperts, up, down};
   experts.down.lora = experts.up.lora;
-  EXPECT_THAT([&] { expert_mlp_saved_bytes(4, experts); }, is_refused("lora_down"));
+  EXPECT_THAT([&] { expert_mlp_saved_bytes(4, experts); },
+              is_refused("w_down's lora.a has shape [3, 16]"));
 }
 
 }  // namespace

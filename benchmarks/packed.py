@@ -1,0 +1,29 @@
+"""The layer on packed weights, beside the same layer on their unpacked values."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import get_args
+
+import tokenyard
+from benchmarks import peers
+from benchmarks.layer import Inputs, Layer, random_experts
+from benchmarks.peers import layers
+from benchmarks.workloads import Comparison, Workload
+from tokenyard._formats.formats import FormatName
+
+
+def comparisons(load: Workload) -> Iterator[Comparison]:
+    inputs, experts = Inputs(load), random_experts(load)
+    for format in get_args(FormatName):
+        packed = [tokenyard.quantize(weight, format) for weight in experts]
+        stacks = {"tokenyard": packed, "unpacked": [weight.dequantize() for weight in packed]}
+        found = {
+            name: Layer(partial(tokenyard.expert_mlp, w_up=w_up, w_down=w_down))
+            for name, (w_up, w_down) in stacks.items()
+        }
+        forward = {name: inputs.forward(layer) for name, layer in found.items()}
+        if format == "mxfp4" and peers.find("triton_kernels", layers.triton_kernels):
+            forward["triton_kernels"] = inputs.forward(Layer(layers.TritonKernelsLayer(*packed)))
+        yield Comparison(format, forward, graph_calls=inputs.calls)
+        both = {name: inputs.both_passes(layer) for name, layer in found.items()}
+        yield Comparison(f"{format}, both passes", both, graph_calls=inputs.calls)

@@ -1,0 +1,75 @@
+"""A pretrained model's loss, memory and speed: under transformers, and in each of our formats."""
+
+import argparse
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer
+
+import tokenyard
+
+WINDOW, WINDOWS, NEW_TOKENS = 512, 8, 32
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    if not isinstance(tensor, tokenyard.QuantizedWeight):
+        return tensor.nbytes
+    return sum(t.nbytes for t in (tensor.codes, tensor.scales, tensor.zeros) if t is not None)
+
+
+def prefill_rate(model: Any, window: Tensor) -> float:
+    start = time.perf_counter()
+    model(window, logits_to_keep=1).logits.sum().item()
+    return WINDOW / (time.perf_counter() - start)
+
+
+def decode_rate(model: Any, window: Tensor) -> float:
+    """Of single steps, since `generate` would swap transformers' back end."""
+    out = model(window[:, :16])
+    start = time.perf_counter()
+    for _ in range(NEW_TOKENS):
+        out = model(out.logits[:, -1:].argmax(-1), past_key_values=out.past_key_values)
+    out.logits.sum().item()
+    return NEW_TOKENS / (time.perf_counter() - start)
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.pretrained", description=__doc__)
+    parser.add_argument("model", help="the name or folder of a dense MoE model")
+    parser.add_argument("text", type=Path, help=f"a file of at least {WINDOW * WINDOWS} tokens")
+    args = parser.parse_args()
+    on_gpu = torch.cuda.is_available() and tokenyard.build_info()["cuda_architectures"]
+    device = "cuda" if on_gpu else "cpu"
+    tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
+    tokens = tokenizer(args.text.read_text(), return_tensors="pt").input_ids[0]
+    if len(tokens) < WINDOW * WINDOWS:
+        parser.error(f"{args.text} has only {len(tokens)} tokens")
+    windows = tokens[: WINDOW * WINDOWS].view(WINDOWS, 1, WINDOW).to(device)
+
+    ways: dict[str, Any] = dict.fromkeys(["grouped_mm", "eager", "bf16"])
+    ways |= {format: format for format in ("fp8", "mxfp4", "int4")}
+    models = {}
+    for name, format in ways.items():
+        models[name] = tokenyard.hf.load(args.model, quantize=format, dtype=torch.bfloat16).to(
+            device
+        )
+        if name in ("grouped_mm", "eager"):
+            models[name].set_experts_implementation(name)
+    rates = {(name, rate): 0.0 for name in models for rate in (prefill_rate, decode_rate)}
+    for window in windows[:3]:  # the models take turns, and the best turn counts
+        for name, rate in rates:
+            rates[name, rate] = max(rates[name, rate], rate(models[name], window))
+    print("| experts | loss | weights, MB | prefill, tokens/s | decode, tokens/s |")
+    for name, model in models.items():
+        loss = sum(float(model(window, labels=window).loss) for window in windows) / WINDOWS
+        size = sum(map(stored_bytes, model.parameters())) / 1e6
+        speeds = f"{rates[name, prefill_rate]:.0f} | {rates[name, decode_rate]:.1f}"
+        print(f"| {name} | {loss:.3f} | {size:.0f} | {speeds} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
