@@ -1,5 +1,6 @@
 """The examples in docstrings and docs run."""
 
+import ast
 import doctest
 import importlib
 import inspect
@@ -25,7 +26,13 @@ def test_docstring_examples(path):
     module = importlib.import_module(
         ".".join(path.relative_to(ROOT / "python").with_suffix("").parts).removesuffix(".__init__")
     )
-    result = doctest.testmod(module, extraglobs={"torch": torch, "tokenyard": tokenyard})
+    # From the source, because doctest skips a class that gives the package as its module.
+    nodes = ast.walk(ast.parse(path.read_text()))
+    kinds = ast.Module, ast.ClassDef, ast.FunctionDef
+    text = "\n\n".join(ast.get_docstring(n) or "" for n in nodes if isinstance(n, kinds))
+    names = vars(module) | {"torch": torch, "tokenyard": tokenyard}
+    examples = doctest.DocTestParser().get_doctest(text, names, path.name, str(path), 0)
+    result = doctest.DocTestRunner().run(examples)
     assert result.attempted and not result.failed
 
 

@@ -6,6 +6,7 @@
 
 #include "core/check.h"
 #include "core/gemm/stream_job.h"
+#include "cpu/runtime/isa.h"
 
 namespace tokenyard::detail {
 namespace {
@@ -14,6 +15,7 @@ namespace {
 constexpr int64_t kStreamedOnGpu = 2;
 constexpr int64_t kStreamedPackedOnGpu = 20;
 constexpr int64_t kStreamedOnCpu = 12;
+constexpr int64_t kStreamedBesideAmx = 5;
 constexpr int64_t kStreamedTransposedOnCpu = 1;
 /// One block, or one thread, groups the slots.
 constexpr int64_t kMostStreamedSlots = 8192;
@@ -86,9 +88,11 @@ GemmOverride gemm_override() {
 }
 
 LayerPath choose_path(const LayerShape& shape, const std::optional<DeviceInfo>& gpu,
-                      GemmOverride choice) {
+                      GemmOverride choice, bool cpu_has_amx) {
   const int64_t on_gpu = shape.is_packed ? kStreamedPackedOnGpu : kStreamedOnGpu;
-  const int64_t on_cpu = shape.is_transposed ? kStreamedTransposedOnCpu : kStreamedOnCpu;
+  const bool uses_amx = cpu_has_amx && shape.dtype == DType::kBFloat16;
+  const int64_t in_rows = uses_amx ? kStreamedBesideAmx : kStreamedOnCpu;
+  const int64_t on_cpu = shape.is_transposed ? kStreamedTransposedOnCpu : in_rows;
   const int64_t streamed =
       std::min(kMostStreamedSlots, (gpu ? on_gpu : on_cpu) * shape.num_experts);
   // Data-centre Blackwell's tensor cores are far faster than mma.sync can drive them.
@@ -100,8 +104,9 @@ LayerPath choose_path(const LayerShape& shape, const std::optional<DeviceInfo>& 
 }
 
 LayerPath layer_path(const Device& device, const LayerShape& shape) {
-  const bool is_gpu = std::holds_alternative<Cuda>(device);
-  return choose_path(shape, is_gpu ? std::optional(device_info()) : std::nullopt, gemm_override());
+  if (std::holds_alternative<Cuda>(device))
+    return choose_path(shape, device_info(), gemm_override());
+  return choose_path(shape, std::nullopt, gemm_override(), cpu::isa().name == "amx");
 }
 
 int32_t choose_team(const Device& device, int64_t num_slots, int64_t num_experts, const Linear& up,

@@ -19,7 +19,7 @@ std::string_view name_of(GemmOverride choice);
 
 /// `gpu` is absent on the CPU.
 LayerPath choose_path(const LayerShape& shape, const std::optional<DeviceInfo>& gpu,
-                      GemmOverride choice);
+                      GemmOverride choice, bool cpu_has_amx = false);
 
 /// StreamJob's `team`.
 int32_t choose_team(const Device& device, int64_t num_slots, int64_t num_experts, const Linear& up,

@@ -58,6 +58,14 @@ TEST(Choice, OnlyDataCentreBlackwellTakesPyTorchsGemmAndOnlyWhereThatIsOneLaunch
     EXPECT_FALSE(choose_path(shape, kBlackwell, kAuto).uses_torch);
 }
 
+TEST(Choice, AmxEndsStreamingSoonerOnlyInTheDtypeThatItMultiplies) {
+  const auto limit = [](DType dtype, bool has_amx) {
+    return choose_path({dtype, 64, 2048, 768}, std::nullopt, kAuto, has_amx).most_streamed_slots;
+  };
+  EXPECT_LT(limit(DType::kBFloat16, true), limit(DType::kBFloat16, false));
+  EXPECT_EQ(limit(DType::kFloat16, true), limit(DType::kFloat16, false));
+}
+
 TEST(Choice, OneTokenIsStreamedExceptInFloat64) {
   for (const auto& gpu :
        {std::optional(kHopper), std::optional(kAmpere), std::optional<DeviceInfo>()}) {

@@ -247,3 +247,14 @@ def check_misuse():
 
 def test_misuse_is_refused_before_anything_changes(run):
     run(check_misuse, sizes=(2, 4))
+
+
+def check_whole_matrices():
+    ours = shard(build())
+    backward(ours, [batches()[dist.get_rank()]])
+    for weight in ours[0].moe.w_up, ours[0].moe.w_down:
+        assert weight.grad.to_local().shape == (8 // dist.get_world_size(), *weight.shape[1:])
+
+
+def test_each_rank_holds_whole_matrices_for_muon_if_the_experts_divide_by_the_mesh(run):
+    run(check_whole_matrices)

@@ -155,10 +155,11 @@ def test_selective_checkpointing_may_save_the_layer():
 
 
 def test_running_out_of_memory_is_torchs_error(device):
-    ids = torch.zeros(2**16, 1).int()
+    """It asks for more than the address space, as a system may promise any less."""
+    ids = torch.zeros(2**22, 1).int()
     wide = torch.empty(1, 2**26, 1), torch.empty(1, 1, 2**25)
     with pytest.raises(torch.OutOfMemoryError):
-        ty.expert_mlp(torch.ones(2**16, 1), ids, ids.float(), *wide)
+        ty.expert_mlp(torch.ones(2**22, 1), ids, ids.float(), *wide)
 
 
 @pytest.mark.parametrize("tokens", [2, 40])

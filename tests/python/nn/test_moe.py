@@ -242,7 +242,8 @@ def test_a_float32_router_tells_apart_logits_that_tie_in_bfloat16(device, autoca
 
 def test_a_float32_router_compiles_and_runs_its_hooks(device):
     layer = MoE(H, WIDTH, E, K, dtype=torch.bfloat16, router_dtype=torch.float32)
-    layer.router.register_forward_hook(lambda _, x, logits: logits + 99 * (torch.arange(E) < K))
+    favour = 99 * (torch.arange(E) < K)
+    layer.router.register_forward_hook(lambda _, x, logits: logits + favour)
     x = torch.randn(9, H, dtype=torch.bfloat16)
     y, stats = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
     assert torch.equal(y, layer(x)[0]) and stats.demand.tolist() == [9] * K + [0] * (E - K)

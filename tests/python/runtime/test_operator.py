@@ -24,9 +24,12 @@ def samples():
     offsets = ty.plan(ids, 4, capacity=3).offsets
     experts = leaf(4, 12, 8), leaf(4, 6, 8).mT.detach().requires_grad_(), leaf(4, 12), leaf(4, 8)
     swiglu = 0, 0, 1.0, 7.0, 0.0
-    layer = leaf(5, 8), leaf(5, 2), *experts, leaf(5, 8)
+    factors = leaf(4, 2, 8), leaf(4, 12, 2), leaf(4, 3, 6), leaf(4, 8, 3)
+    layer = leaf(5, 8), leaf(5, 2), *experts, *factors, leaf(5, 8)
     frozen = [t.detach() for t in layer]
-    linear = leaf(12, 8), experts[0], experts[2], *plan, offsets, False
+    options = None, None, None, None, [], [], 1.0, 0.5, *swiglu, False
+    linear = leaf(12, 8), experts[0], experts[2], *plan, offsets, None, None, [], False
+    saved = torch.rand(12, 8 + 12)  # the padded rank, and the pre-activation
     return {
         "activate": (leaf(12, 6), leaf(5, 2), *plan, *swiglu),
         "activate_backward": (
@@ -37,18 +40,9 @@ def samples():
             *swiglu,
         ),
         "grouped_linear": linear,
-        "expert_mlp": (*layer, ids, None, None, *swiglu, False),
-        "expert_mlp_inference": (*frozen, ids, None, None, *swiglu, False, torch.bfloat16),
-        "expert_mlp_backward": (
-            *frozen,
-            *plan,
-            offsets,
-            *swiglu,
-            False,
-            torch.rand(5, 8),
-            torch.rand(12, 12),
-            63,
-        ),
+        "expert_mlp": (*layer, ids, None, None, *options),
+        "expert_mlp_inference": (*frozen, ids, None, None, *options, torch.bfloat16),
+        "expert_mlp_backward": (*frozen, *plan, offsets, *options, torch.rand(5, 8), saved, 1023),
         "plan": (ids, 4, -1, False, None, 3, False),
         "plan_from_mask": (ids > 1, -1, 2, torch.rand(5, 2), 3),
         "route": (leaf(5, 8), 2, 1, True, 2.5, torch.rand(8), 2, 1, 2, None),
