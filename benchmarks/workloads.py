@@ -70,5 +70,7 @@ MODELS = {
         Workload("deepseek-v3", 4096, 7168, 256, 8, 2048),
         Workload("gpt-oss", 8192, 2880, 128, 4, 2880),
         Workload("qwen3-next", 8192, 2048, 512, 10, 512),
+        Workload("gpt-oss-20b", 8192, 2880, 32, 4, 2880),
+        Workload("fine-7b", 24576, 1536, 128, 8, 256),
     ]
 }
