@@ -24,8 +24,9 @@ include(cmake/cuda.cmake)
 # Without fused multiply-adds, every back end and instruction set rounds a sum alike.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Werror=switch;-ffp-contract=off>")
 if(TOKENYARD_SANITIZE)
-  add_compile_options(
-    "$<$<COMPILE_LANGUAGE:CXX>:-O1;-fsanitize=address,undefined;-fno-sanitize-recover=all>")
+  set(sanitizer_options -O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  list(TRANSFORM sanitizer_options REPLACE .+ "$<$<COMPILE_LANGUAGE:CXX>:\\0>")
+  add_compile_options(${sanitizer_options})
   add_link_options(-fsanitize=address,undefined)
 endif()
 

@@ -4,6 +4,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 # One architecture builds several times faster than a release's four.
 export CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo native || echo 90)
+BOUNDED_WAITS ?= ON
 
 PIP = $(VENV)/bin/python -m pip --quiet --disable-pip-version-check
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
@@ -76,7 +77,8 @@ clean:
 	rm -rf build dist
 
 cpp: | build/googletest
-	$(CONFIGURE) -B build/cpp -DTOKENYARD_TESTS=ON -DTOKENYARD_EMULATOR=OFF
+	$(CONFIGURE) -B build/cpp -DTOKENYARD_TESTS=ON -DTOKENYARD_EMULATOR=OFF \
+		-DTOKENYARD_BOUNDED_WAITS=$(BOUNDED_WAITS)
 	cmake --build build/cpp
 
 build/sanitized/build.ninja: | build/googletest

@@ -16,10 +16,10 @@ def comparisons(load: Workload) -> Iterator[Comparison]:
     inputs, experts = Inputs(load), random_experts(load)
     for format in get_args(FormatName):
         packed = [tokenyard.quantize(weight, format) for weight in experts]
-        stacks = {"tokenyard": packed, "unpacked": [weight.dequantize() for weight in packed]}
+        unpacked = [weight.dequantize() for weight in packed]
         found = {
             name: Layer(partial(tokenyard.expert_mlp, w_up=w_up, w_down=w_down))
-            for name, (w_up, w_down) in stacks.items()
+            for name, (w_up, w_down) in (("tokenyard", packed), ("unpacked", unpacked))
         }
         forward = {name: inputs.forward(layer) for name, layer in found.items()}
         if format == "mxfp4" and peers.find("triton_kernels", layers.triton_kernels):

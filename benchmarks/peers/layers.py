@@ -15,11 +15,11 @@ import tokenyard
 
 
 def interleaved(w_up: Tensor) -> Tensor:
-    return w_up.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+    return torch.unflatten(w_up, 1, (2, -1)).transpose(1, 2).flatten(1, 2)
 
 
 def in_halves(w_up: Tensor) -> Tensor:
-    return w_up.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+    return torch.unflatten(w_up, 1, (-1, 2)).transpose(1, 2).flatten(1, 2)
 
 
 @cache

@@ -192,7 +192,7 @@ def converted(given: Arguments, dtype: torch.dtype | None) -> Arguments:
     return given._replace(**changed)
 
 
-def check_ahead(given: LayerArguments | LinearArguments, is_fused: bool = True) -> None:
+def check_ahead(given: Arguments, is_fused: bool = True) -> None:
     """The operators' checks, for a call that will not reach them at once, or at all.
 
     Traced code leaves them to the operators that it does reach.

@@ -87,7 +87,8 @@ class _Arrival(torch.autograd.Function):
         pairs = zip(grads, flight.wanted, strict=False)
         flight.start(flight.trip.back(), [grad if wants else None for grad, wants in pairs])
         # The departure does not run if this rank has no use for what comes home.
-        torch.autograd.Variable._execution_engine.queue_callback(flight.finish)
+        engine: Any = torch.autograd.Variable._execution_engine
+        engine.queue_callback(flight.finish)
         return None, grads[0].new_empty(0), *grads[len(flight.wanted) :]
 
 

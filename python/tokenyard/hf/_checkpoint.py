@@ -151,7 +151,7 @@ def write_stack(scheme: Scheme, name: str, stack: Stack, weight: Any) -> dict[st
     count = len(stack.stems[0])
     if count > 1 and weight.shape[1] // count % weight.block[0] != 0:
         return _schemes.write(scheme, name, weight, is_stack=True)
-    stored = {}
+    stored: dict[str, Tensor] = {}
     parts = _apart(weight, count, weight.block if weight.format == "mxfp4" else scheme.block)
     for expert, stems in enumerate(stack.stems):
         for stem, part in zip(stems, parts, strict=True):

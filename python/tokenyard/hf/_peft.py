@@ -27,8 +27,9 @@ class FactoredWrapper(ParamWrapper):
 
     def factors(self, name: str) -> LoRA:
         """As `parameter + scale * b @ a`. PEFT records which way round its product goes."""
-        a = self.lora_A[name].weight.unflatten(0, (self.num_experts, -1))
-        b = self.lora_B[name].weight.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1)
+        linears: Any = self.lora_A[name], self.lora_B[name]
+        a = linears[0].weight.unflatten(0, (self.num_experts, -1))
+        b = linears[1].weight.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1)
         if not getattr(self, "_did_swap_in_out_features", False):
             a, b = b.mT, a.mT
         return LoRA(a, b, self.scaling[name])

@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
-from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tokenyard._formats.formats import FORMATS
@@ -50,7 +51,7 @@ def _stacks_of(model: Any) -> dict[str, Stack]:
 
 
 @register_quantizer("tokenyard")
-class Quantizer(HfQuantizer):  # type: ignore[no-untyped-call]
+class Quantizer(HfQuantizer):
     """It stays on the model, and remembers the checkpoint's keys for `save_pretrained`."""
 
     quantization_config: Request

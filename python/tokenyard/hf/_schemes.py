@@ -76,7 +76,7 @@ def scheme_of(config: dict[str, Any], expert_dtype: str | None) -> Scheme:
     """From a `quantization_config`. It refuses a method that we lack by its name."""
     method = config.get("quant_method")
     if method == "fp8":
-        block = tuple(config.get("weight_block_size") or (_WHOLE, _WHOLE))
+        block: Any = tuple(config.get("weight_block_size") or (_WHOLE, _WHOLE))
         is_fp4 = config.get("expert_dtype", expert_dtype) == "fp4"
         return Scheme(method, "mxfp4" if is_fp4 else "fp8", block)
     if method == "mxfp4":

@@ -54,8 +54,7 @@ struct ExpertScales {
   }
 };
 
-/// The scales of a lane's runs. They are
-/// converted, and so waited for, only when they are needed.
+/// The scales of a lane's runs. They are converted, and so waited for, only when they are needed.
 template <int kCount>
 class PendingScales {
  public:

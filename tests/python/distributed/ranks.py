@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 PATIENCE = 120
+SLOW_IMPORTS = ["tokenyard", "torch._dynamo", "torch.distributed.fsdp", "pytest"]
 
 
 def _serve(rank, size, backend, store, inbox, outbox):
@@ -29,7 +30,8 @@ def _serve(rank, size, backend, store, inbox, outbox):
 
 class Ranks:
     def __init__(self, size, backend, store):
-        context = torch.multiprocessing.get_context("spawn")
+        context = torch.multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(SLOW_IMPORTS)
         self.inboxes, self.outbox = [context.Queue() for _ in range(size)], context.Queue()
         self.processes = [
             context.Process(

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import resource
 import subprocess
 import sys
 
@@ -155,11 +156,16 @@ def test_selective_checkpointing_may_save_the_layer():
 
 
 def test_running_out_of_memory_is_torchs_error(device):
-    """It asks for more than the address space, as a system may promise any less."""
-    ids = torch.zeros(2**22, 1).int()
+    """It limits the address space, as some systems promise any amount."""
+    ids = torch.zeros(2**16, 1).int()
     wide = torch.empty(1, 2**26, 1), torch.empty(1, 1, 2**25)
-    with pytest.raises(torch.OutOfMemoryError):
-        ty.expert_mlp(torch.ones(2**22, 1), ids, ids.float(), *wide)
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (2**42, before[1]))
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            ty.expert_mlp(torch.ones(2**16, 1), ids, ids.float(), *wide)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 @pytest.mark.parametrize("tokens", [2, 40])
