@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 import tokenyard
 
-WINDOW, WINDOWS, NEW_TOKENS = 512, 8, 32
+WINDOW, WINDOWS, NEW_TOKENS = 256, 8, 32
 
 
 def stored_bytes(tensor: Tensor) -> int:
@@ -54,9 +54,8 @@ def main() -> None:
     ways |= {format: format for format in ("fp8", "mxfp4", "int4")}
     models = {}
     for name, format in ways.items():
-        models[name] = tokenyard.hf.load(args.model, quantize=format, dtype=torch.bfloat16).to(
-            device
-        )
+        model = tokenyard.hf.load(args.model, quantize=format, dtype=torch.bfloat16)
+        models[name] = model.to(device)
         if name in ("grouped_mm", "eager"):
             models[name].set_experts_implementation(name)
     rates = {(name, rate): 0.0 for name in models for rate in (prefill_rate, decode_rate)}

@@ -16,6 +16,7 @@ from transformers import AutoTokenizer, Trainer, TrainingArguments
 import tokenyard
 
 HELD_OUT_WINDOWS = 16
+ON_GPU = torch.cuda.is_available() and bool(tokenyard.build_info()["cuda_architectures"])
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -46,7 +47,9 @@ def split_text(args: argparse.Namespace) -> tuple[Any, Any]:
 
 
 def adapted_model(args: argparse.Namespace) -> Any:
-    model = tokenyard.hf.load(args.model, quantize=args.quantize, dtype=torch.bfloat16)
+    # On many CPUs, PyTorch's own layers train a hundred times slower in bfloat16.
+    dtype = torch.bfloat16 if ON_GPU else torch.float32
+    model = tokenyard.hf.load(args.model, quantize=args.quantize, dtype=dtype)
     names = "experts.gate_up_proj", "experts.up_proj", "experts.down_proj"
     targets = [end for end in names if any(key.endswith(end) for key in model.state_dict())]
     config = LoraConfig(
@@ -93,7 +96,7 @@ def main() -> None:
         logging_steps=1,
         save_strategy="no",
         report_to="none",
-        use_cpu=not (torch.cuda.is_available() and tokenyard.build_info()["cuda_architectures"]),
+        use_cpu=not ON_GPU,
     )
     trainer = Trainer(model, settings, train_dataset=training, eval_dataset=held_out)
     trainer.train()

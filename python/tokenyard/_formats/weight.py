@@ -1,6 +1,7 @@
 """QuantizedWeight and quantize."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -127,7 +128,15 @@ class QuantizedWeight(Tensor):
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         rule, kwargs = _RULES.get(op), kwargs or {}
-        result = rule(*args, **kwargs) if rule and isinstance(args[0], cls) else None
+        # Under inference mode, operations such as `to` arrive before torch has broken them down.
+        if rule is None and (whole := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return whole
+        result = None
+        if rule and isinstance(args[0], cls):
+            # A view must be an inference tensor only if its base is.
+            leaves = op.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference()
+            with torch.inference_mode(False) if leaves else nullcontext():
+                result = rule(*args, **kwargs)
         if result is None:
             raise TypeError(
                 f"a QuantizedWeight does not support this use of {op}. It is frozen, and only "
@@ -204,11 +213,6 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     _aten.alias.default: lambda weight: weight._mapped(Tensor.detach),
     _aten.clone.default: lambda weight, **options: weight._mapped(Tensor.clone),
     _aten._to_copy.default: _moved,
-    # Under inference mode, `to` arrives as it was called.
-    _aten.to.dtype_layout: _moved,
-    _aten.to.dtype: lambda weight, dtype, *rest: _moved(weight, dtype=dtype),
-    _aten.to.device: lambda weight, to, dtype, *rest: _moved(weight, device=to, dtype=dtype),
-    _aten.mT.default: lambda weight: _transposed(weight, 1, 2),
     _aten.transpose.int: _transposed,
     _aten.permute.default: _permuted,
     _aten.slice.Tensor: _sliced,

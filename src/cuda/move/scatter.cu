@@ -150,18 +150,18 @@ __global__ void __launch_bounds__(kScanThreads, 2)
   __syncthreads();
 
   const RowTerms<SetWalker> terms{SetWalker(sets[warp]), job.weights.stride};
-  const bool is_token = lane < kScanTokens && group * kScanTokens + lane < job.out.rows;
-  const uint32_t crowded = ballot(is_token && counts[lane] > kWarp);
   if (active && grid.run > 0 && are_equal(guess, terms.rows)) {
     Wide<T> sum[1];
     guessed.add_to(sum);
     finish_sum(job, columns, static_cast<int32_t>(token), sum[0]);
-  } else if (active && (crowded >> warp & 1) == 0) {
+  } else if (active && counts[warp] <= kWarp) {
 #pragma unroll 1
     for (; columns.any(); columns = columns.later(static_cast<int>(grid.chunks))) {
       sum_rows<ScanShape>(job, columns, static_cast<int32_t>(token), terms);
     }
   }
+  const bool is_token = lane < kScanTokens && group * kScanTokens + lane < job.out.rows;
+  const uint32_t crowded = ballot(is_token && counts[lane] > kWarp);
   if (crowded != 0) sum_crowded<T, kAligned>(job, sets, crowded, grid.chunks);
 }
 

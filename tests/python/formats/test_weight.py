@@ -100,6 +100,18 @@ def test_it_is_a_parameter_that_moves_copies_and_saves(device, format):
     assert torch.equal(moved["w"][1:3].mT.dequantize(), moved["w"].dequantize()[1:3].mT)
 
 
+@pytest.mark.parametrize("made_inside", [False, True])
+def test_it_moves_and_has_views_under_inference_mode(device, made_inside):
+    with torch.inference_mode(made_inside):
+        weight = ty.quantize(torch.randn(4, 8, 64, device="cpu"), "int4")
+        module = torch.nn.ParameterDict({"w": torch.nn.Parameter(weight, requires_grad=False)})
+    expected = weight.dequantize().to(device)[1:3].mT
+    with torch.inference_mode():
+        moved = module.to(device).to(device)["w"]
+        for view in moved[1:3].mT, moved.detach().transpose(1, 2).narrow(0, 1, 2):
+            assert torch.equal(view.dequantize(), expected)
+
+
 def test_codes_stay_where_they_lie():
     codes = torch.zeros(2, 9, 48, dtype=torch.uint8)[:, :8, :32]
     assert QuantizedWeight("int4", codes, torch.ones(2, 8, 2)).codes.data_ptr() == codes.data_ptr()
