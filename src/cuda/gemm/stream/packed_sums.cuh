@@ -95,7 +95,7 @@ struct PackedSums {
     uint32_t first = in.warp % kShares * 4;
 #pragma unroll
     for (int i = 0; i < Ahead; ++i) weights.load(steps[i], first + i * kStep + in.quarter);
-    await_inputs();
+    in.await_rows();
 #pragma unroll
     for (int i = 0; i < Ahead; ++i) load_inputs(i, first + i * kStep + in.quarter);
 

@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kStreamThreads, WarpSums::kBlocksPerSm)
   const bool has_weight = look_ahead(job, group, tile, weight);
   WarpSums::run({job, tile, expert, row_of<T>(job.linear.of(expert), 0), group[0].slots}, sums[0]);
   if (has_weight) weights[threadIdx.x] = weight.value(job.weights.dtype);
-  await_inputs();  // a warp may have had no share of the depth
+  await_inputs();  // for a LoRA's rows, or if this warp had no share of the depth
   __syncthreads();
   finish<T>(job, group, tile, weights, sums);
 }

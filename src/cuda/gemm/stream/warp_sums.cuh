@@ -1,6 +1,6 @@
 // Three ways for a warp to multiply a tile of one expert's weight by a group's inputs, over its own
 // share of the depth. Weights go straight from memory to registers, and each is read once.
-// They call await_inputs() before they read an input, but may read weights earlier.
+// They call await_rows() before they read an input, but may read weights earlier.
 //
 // As in the mma instruction, lane / 4 is a lane's "row" and lane % 4 its "quarter" of each step.
 #pragma once
@@ -31,6 +31,12 @@ struct Operands {
   int warp = static_cast<int>(threadIdx.x / kWarp);
 
   [[nodiscard]] __device__ int depth() const { return static_cast<int>(job.in.cols); }
+
+  /// A LoRA's kernel has already waited for the inputs, and its own result is needed only at the
+  /// end.
+  __device__ void await_rows() const {
+    if (!job.has_lora()) await_inputs();
+  }
 
   /// Null if the group has no such member.
   [[nodiscard]] __device__ const T* input(int member) const {
@@ -83,7 +89,7 @@ struct RowMajorSums {
 #pragma unroll
         for (int r = 0; r < kRows; ++r) a[v][r] = stream_if(at < in.depth(), weights[r], at);
       }
-      await_inputs();
+      in.await_rows();
 #pragma unroll
       for (int v = 0; v < kStreamVectors; ++v) {
         const int64_t at = first + v * 32 + in.quarter * 8;
@@ -129,7 +135,7 @@ struct ColumnMajorSums {
         for (int d = 0; d < 4; ++d)
           a[v][d] = stream_if(at < in.depth(), weights, (at + d) * in.job.linear.weight.stride);
       }
-      await_inputs();
+      in.await_rows();
 #pragma unroll
       for (int v = 0; v < kStreamVectors; ++v) {
         const int64_t at = first + v * 16 + in.quarter * 4;
@@ -176,7 +182,7 @@ struct PlainSums {
 #pragma unroll
     for (int member = 0; member < kGroupSlots; ++member) x[member] = in.input(member);
     float sums[kGroupSlots][kRows] = {};
-    await_inputs();
+    in.await_rows();
 #pragma unroll 1
     for (int64_t at = in.warp * 16 + in.quarter * 4; at < in.depth(); at += kStreamWarps * 16) {
       Wide<float> a[kRows];
