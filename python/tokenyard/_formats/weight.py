@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -35,6 +35,14 @@ class _Facts(NamedTuple):
     block: Block
     dtype: torch.dtype
     is_transposed: bool = False
+
+
+def _unsupported(use: str) -> TypeError:
+    return TypeError(
+        f"a QuantizedWeight does not support {use}. It is frozen, and only tokenyard's expert "
+        "layer multiplies it. Call .dequantize(dtype) for a plain tensor, or "
+        "tokenyard.hf.patch(model) if PEFT has asked for this."
+    )
 
 
 class QuantizedWeight(Tensor):
@@ -106,6 +114,13 @@ class QuantizedWeight(Tensor):
             f"device={str(self.device)!r})"
         )
 
+    def __add__(self, other: Any) -> NoReturn:
+        """Tensor's own operators would swallow the message."""
+        raise _unsupported("arithmetic")
+
+    __radd__ = __iadd__ = __sub__ = __rsub__ = __isub__ = __add__
+    __mul__ = __rmul__ = __imul__ = __truediv__ = __matmul__ = __rmatmul__ = __add__
+
     def _facts(self) -> _Facts:
         return _Facts(self.format, self.block, self.dtype, self._is_transposed)
 
@@ -138,11 +153,7 @@ class QuantizedWeight(Tensor):
             with torch.inference_mode(False) if leaves else nullcontext():
                 result = rule(*args, **kwargs)
         if result is None:
-            raise TypeError(
-                f"a QuantizedWeight does not support this use of {op}. It is frozen, and only "
-                "tokenyard's expert layer multiplies it. Call .dequantize(dtype) for a plain "
-                "tensor, or tokenyard.hf.patch(model) if PEFT has asked for this."
-            )
+            raise _unsupported(f"this use of {op}")
         return return_and_correct_aliasing(op, args, kwargs, result)
 
 

@@ -21,6 +21,8 @@ namespace {
 /// Transposed weights need more, to be read in long enough runs.
 constexpr int kTileOutputs = 256;
 constexpr int kTransposedTileOutputs = simd::StreamArgs::kMostOutputs;
+/// With fewer of those wide tiles than this, a large CPU's threads would end far apart.
+constexpr int kFewTransposedTiles = 96;
 static_assert(kGroupSlots == simd::StreamArgs::kMostInputs);
 
 int members(const Group& group) {
@@ -193,6 +195,26 @@ class TileMultiplier {
   Row up_{};
 };
 
+/// Each thread takes an equal run of columns, in tiles as wide as that allows. A tile's width
+/// changes no sum.
+void share_evenly(const Cpu& device, const StreamJob& job, std::span<const Group> groups) {
+  constexpr int kUnit = 128;  // outputs
+  const int64_t units = OutputRun::count(job, kUnit);
+  const auto run = [&](int64_t first, int64_t end) {
+    TileMultiplier multiplier(job, isa());
+    while (first < end) {
+      const int64_t own = first % units;
+      const auto count = static_cast<int>(
+          std::min<int64_t>({end - first, units - own, kTransposedTileOutputs / kUnit}));
+      OutputRun tile(job, count * kUnit, 0);
+      tile.first = OutputRun(job, kUnit, own).first;
+      multiplier.run(groups[first / units], tile);
+      first += count;
+    }
+  };
+  for_ranges(device, units * std::ssize(groups), kUnit * job.in.cols, run);
+}
+
 }  // namespace
 }  // namespace cpu
 
@@ -205,6 +227,8 @@ void backend::stream(const Cpu& device, const StreamJob& job) {
                                        [](const Group& group) { return group.expert >= 0; }));
   const int outputs = job.linear.transposed ? cpu::kTransposedTileOutputs : cpu::kTileOutputs;
   const int64_t tiles = OutputRun::count(job, outputs);
+  if (job.linear.transposed && tiles * std::ssize(groups) < cpu::kFewTransposedTiles)
+    return cpu::share_evenly(device, job, groups);
   cpu::for_claimed(device, tiles * std::ssize(groups), outputs * job.in.cols, [&] {
     return [&, multiplier = cpu::TileMultiplier(job, isa)](int64_t item) mutable {
       // One thread takes all of an expert's groups, so that the later ones find the tile in its

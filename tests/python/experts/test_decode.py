@@ -35,6 +35,20 @@ def test_a_token_does_not_depend_on_its_batch(device, dtype):
     assert torch.equal(whole[39:], ty.expert_mlp(x[39:], ids[39:], w[39:], w_up, w_down))
 
 
+@pytest.mark.parametrize("layout", ["halves", "interleaved", "ungated"])
+def test_threads_cut_transposed_weights_anywhere_and_change_no_bit(layout):
+    ids, tensors = problem(2, torch.float32, 1101, 587, gated=layout != "ungated")
+    tensors[2:4] = [t.mT.contiguous().mT for t in tensors[2:4]]
+    activation, results, before = ty.Activation(layout=layout), [], torch.get_num_threads()
+    for threads in 1, 7:
+        torch.set_num_threads(threads)
+        results.append([layer(ty, ids, activation)(*tensors)])
+    torch.set_num_threads(before)
+    assert_all_equal(*results)
+    expected = layer(reference, ids, activation)(*(t.double() for t in tensors))
+    assert_layer_close(results[0][0], expected)
+
+
 def test_the_most_slots_that_are_streamed(device):
     _, tensors = problem(341, torch.float16, experts=1024)
     ids = random_ids(341, 1024, 3)

@@ -124,6 +124,9 @@ def test_nothing_unpacks_it_unawares():
         (lambda w: torch.bmm(w, torch.ones(2, 32, 1))),
         (lambda w: w[:, 1:]),
         torch.sum,
+        (lambda w: w + 1),
+        (lambda w: torch.ones(2, 8, 32) + w),
+        (lambda w: w @ torch.ones(32)),
     ):
         with pytest.raises(TypeError, match=r"\.dequantize\(dtype\)"):
             use(weight)
