@@ -64,7 +64,8 @@ if(TOKENYARD_HAS_CUDA)
     add_library(tokenyard_sm90 OBJECT ${sm90_sources})
     target_include_directories(tokenyard_sm90 PRIVATE ../include .)
     set_target_properties(tokenyard_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
-    target_compile_options(tokenyard_sm90 PRIVATE -gencode=arch=compute_90a,code=sm_90a
+    # ccache takes the short -gencode for a debug flag, and then shares nothing between builds.
+    target_compile_options(tokenyard_sm90 PRIVATE --generate-code=arch=compute_90a,code=sm_90a
                            -Xptxas=--warn-on-spills)
     if(TOKENYARD_CHECK_PTXAS)
       set(launcher sh ${PROJECT_SOURCE_DIR}/cmake/check_ptxas.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
