@@ -68,6 +68,9 @@ if(TOKENYARD_HAS_CUDA)
     target_compile_options(tokenyard_sm90 PRIVATE --generate-code=arch=compute_90a,code=sm_90a
                            -Xptxas=--warn-on-spills)
     if(TOKENYARD_CHECK_PTXAS)
+      if(CMAKE_CUDA_FLAGS MATCHES "--Ofast-compile")  # only optimised code can pass the check
+        target_compile_options(tokenyard_sm90 PRIVATE --Ofast-compile=0)
+      endif()
       set(launcher sh ${PROJECT_SOURCE_DIR}/cmake/check_ptxas.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
       set_target_properties(tokenyard_sm90 PROPERTIES CUDA_COMPILER_LAUNCHER "${launcher}")
     endif()
