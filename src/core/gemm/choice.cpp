@@ -16,7 +16,7 @@ constexpr int64_t kStreamedOnGpu = 2;
 constexpr int64_t kStreamedPackedOnGpu = 20;
 constexpr int64_t kStreamedOnCpu = 12;
 constexpr int64_t kStreamedBesideAmx = 5;
-constexpr int64_t kStreamedTransposedOnCpu = 1;
+constexpr int64_t kStreamedTransposedOnCpu = 8;
 /// One block, or one thread, groups the slots.
 constexpr int64_t kMostStreamedSlots = 8192;
 /// Slots per expert from which many have several groups.
@@ -92,7 +92,8 @@ LayerPath choose_path(const LayerShape& shape, const std::optional<DeviceInfo>& 
   const int64_t on_gpu = shape.is_packed ? kStreamedPackedOnGpu : kStreamedOnGpu;
   const bool uses_amx = cpu_has_amx && shape.dtype == DType::kBFloat16;
   const int64_t in_rows = uses_amx ? kStreamedBesideAmx : kStreamedOnCpu;
-  const int64_t on_cpu = shape.is_transposed ? kStreamedTransposedOnCpu : in_rows;
+  const int64_t on_cpu =
+      shape.is_transposed ? std::min(kStreamedTransposedOnCpu, in_rows) : in_rows;
   const int64_t streamed =
       std::min(kMostStreamedSlots, (gpu ? on_gpu : on_cpu) * shape.num_experts);
   // Data-centre Blackwell's tensor cores are far faster than mma.sync can drive them.

@@ -18,7 +18,7 @@ namespace cpu {
 namespace {
 
 /// Enough outputs to pay for starting the streams of weights, and for widening the inputs.
-/// Transposed weights need more, to be read in long enough runs.
+/// Transposed weights need more, and are read fastest in whole rows.
 constexpr int kTileOutputs = 256;
 constexpr int kTransposedTileOutputs = simd::StreamArgs::kMostOutputs;
 /// With fewer of those wide tiles than this, a large CPU's threads would end far apart.
@@ -86,8 +86,12 @@ class TileMultiplier {
 
   void run(const Group& group, const OutputRun& tile) {
     const auto width = static_cast<int>(lesser<int64_t>(tile.width, tile.total - tile.first));
-    multiply(group, tile, 0, tile.layout == Activation::Layout::kInterleaved ? 2 * width : width);
-    if (tile.layout == Activation::Layout::kHalves) multiply(group, tile, tile.width, width);
+    if (tile.layout == Activation::Layout::kHalves && tile.width != tile.total) {
+      multiply(group, tile, 0, width);
+      multiply(group, tile, tile.width, width);
+    } else {
+      multiply(group, tile, 0, job_.is_gated() ? 2 * width : width);
+    }
     for (int member = 0; member < members(group); ++member) {
       for (int col = 0; col < width; ++col) {
         gate_[col] = sums_[member][tile.gate_place(col)];
@@ -195,6 +199,10 @@ class TileMultiplier {
   Row up_{};
 };
 
+int at_most_all(const StreamJob& job, int64_t outputs) {
+  return static_cast<int>(std::min(outputs, job.linear.outputs()));
+}
+
 /// Each thread takes an equal run of columns, in tiles as wide as that allows. A tile's width
 /// changes no sum.
 void share_evenly(const Cpu& device, const StreamJob& job, std::span<const Group> groups) {
@@ -204,9 +212,9 @@ void share_evenly(const Cpu& device, const StreamJob& job, std::span<const Group
     TileMultiplier multiplier(job, isa());
     while (first < end) {
       const int64_t own = first % units;
-      const auto count = static_cast<int>(
-          std::min<int64_t>({end - first, units - own, kTransposedTileOutputs / kUnit}));
-      OutputRun tile(job, count * kUnit, 0);
+      const int64_t count =
+          std::min<int64_t>({end - first, units - own, kTransposedTileOutputs / kUnit});
+      OutputRun tile(job, at_most_all(job, count * kUnit), 0);
       tile.first = OutputRun(job, kUnit, own).first;
       multiplier.run(groups[first / units], tile);
       first += count;
@@ -221,11 +229,13 @@ void share_evenly(const Cpu& device, const StreamJob& job, std::span<const Group
 void backend::stream(const Cpu& device, const StreamJob& job) {
   const cpu::Isa& isa = cpu::isa();
   if (job.is_first) cpu::list_groups(job);
+  if (job.out.cols == 0) return;
   if (job.has_lora()) cpu::take_down_to_rank(device, job);
   const std::span groups(job.groups,
                          std::count_if(job.groups, job.groups + job.most_groups(),
                                        [](const Group& group) { return group.expert >= 0; }));
-  const int outputs = job.linear.transposed ? cpu::kTransposedTileOutputs : cpu::kTileOutputs;
+  const int outputs = job.linear.transposed ? cpu::at_most_all(job, cpu::kTransposedTileOutputs)
+                                            : cpu::kTileOutputs;
   const int64_t tiles = OutputRun::count(job, outputs);
   if (job.linear.transposed && tiles * std::ssize(groups) < cpu::kFewTransposedTiles)
     return cpu::share_evenly(device, job, groups);

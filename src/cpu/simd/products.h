@@ -18,7 +18,7 @@ struct Widener {
 /// out[i][o] = the dot product of in[i] with output o's weights.
 struct StreamArgs {
   static constexpr int kMostInputs = 8;
-  static constexpr int kMostOutputs = 1024;
+  static constexpr int kMostOutputs = 2048;
 
   const void* weight;
   int64_t stride;

@@ -82,22 +82,31 @@ struct ColumnSums {
   float inputs[StreamArgs::kMostInputs][kRows + kLanes];
 };
 
+/// `count` rows from `first` on, which lie `apart` rows from each other.
+struct SpacedRows {
+  int64_t first;
+  int64_t apart;
+  int count;
+};
+
 template <class Format, int kInputs>
-void stream_columns(const StreamArgs& args, int64_t first, int rows, int input, ColumnSums& of) {
+void stream_columns(const StreamArgs& args, SpacedRows rows, int input, ColumnSums& of) {
   if constexpr (kInputs > 1) {
     if (args.count - input < kInputs)
-      return stream_columns<Format, kInputs - 1>(args, first, rows, input, of);
+      return stream_columns<Format, kInputs - 1>(args, rows, input, of);
   }
   using P = Pack<Format>;
-  const int64_t stride = args.stride;
-  const auto* weight = static_cast<const typename Format::Element*>(args.weight) + first * stride;
+  const auto* weight =
+      static_cast<const typename Format::Element*>(args.weight) + rows.first * args.stride;
+  const int64_t stride = rows.apart * args.stride;
+  const int64_t ahead = 2 * args.stride * sizeof(*weight);
   const auto step = [&](int col, int count) __attribute__((always_inline)) {
     P sums[kInputs];
 #pragma GCC unroll 4
     for (int i = 0; i < kInputs; ++i) sums[i] = P::restore(of.sums[input + i], col);
-    for (int r = 0; r < rows; ++r) {
+    for (int r = 0; r < rows.count; ++r) {
       const P values = P::read(weight + r * stride, col, count);
-      prefetch<false>(weight, ((r + 2 * ColumnSums::kRows) * stride + col) * sizeof(*weight));
+      prefetch<false>(weight + r * stride + col, ahead);
 #pragma GCC unroll 4
       for (int i = 0; i < kInputs; ++i) {
         const Floats x = splat(of.inputs[input + i][r]);
@@ -115,18 +124,26 @@ void stream_columns(const StreamArgs& args, int64_t first, int rows, int input, 
 
 template <class Format>
 void stream_transposed(const StreamArgs& args) {
+  using Element = typename Format::Element;
   ColumnSums of;
-  for (int i = 0; i < args.count; ++i) __builtin_memset(of.sums[i], 0, sizeof(of.sums[i]));
-  for (int64_t first = 0; first < args.depth; first += ColumnSums::kRows) {
-    const auto rows = static_cast<int>(smaller<int64_t>(args.depth - first, ColumnSums::kRows));
-    for (int i = 0; i < args.count; ++i)
-      to_floats<Format>(static_cast<const typename Format::Element*>(args.in[i]) + first,
-                        of.inputs[i], rows);
+  const int places = multiples(args.outputs, Format::kCount) * Format::kCount;
+  for (int i = 0; i < args.count; ++i) __builtin_memset(of.sums[i], 0, places * sizeof(float));
+  // As in `stream`, each of the rows that go together runs on into its next one. An odd distance
+  // spreads them over the cache's sets.
+  const int64_t apart = (args.depth + ColumnSums::kRows - 1) / ColumnSums::kRows | 1;
+  for (int64_t first = 0; first < smaller(apart, args.depth); ++first) {
+    const SpacedRows rows{first, apart, static_cast<int>((args.depth - first + apart - 1) / apart)};
+    for (int i = 0; i < args.count; ++i) {
+      Element values[ColumnSums::kRows];
+      for (int r = 0; r < rows.count; ++r)
+        values[r] = static_cast<const Element*>(args.in[i])[first + r * apart];
+      to_floats<Format>(values, of.inputs[i], rows.count);
+    }
     for (int i = 0; i < args.count; i += kRegisterInputs)
-      stream_columns<Format, kRegisterInputs>(args, first, rows, i, of);
+      stream_columns<Format, kRegisterInputs>(args, rows, i, of);
   }
   for (int i = 0; i < args.count; ++i) {
-    for (int place = 0; place < multiples(args.outputs, Format::kCount) * Format::kCount; ++place) {
+    for (int place = 0; place < places; ++place) {
       const int own = place % Format::kCount;
       const int col = place - own + Format::column(own / kLanes, own % kLanes);
       if (col < args.outputs) args.out[i][col] = of.sums[i][place];

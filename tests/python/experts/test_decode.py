@@ -36,8 +36,15 @@ def test_a_token_does_not_depend_on_its_batch(device, dtype):
 
 
 @pytest.mark.parametrize("layout", ["halves", "interleaved", "ungated"])
-def test_threads_cut_transposed_weights_anywhere_and_change_no_bit(layout):
-    ids, tensors = problem(2, torch.float32, 1101, 587, gated=layout != "ungated")
+@pytest.mark.parametrize(
+    ("tokens", "experts", "hidden", "width"),
+    [(2, 8, 1101, 587), (2, 8, 2125, 9), (2, 8, 17, 2125), (60, 128, 7, 2125), (60, 128, 65, 11)],
+)
+def test_threads_cut_transposed_weights_anywhere_and_change_no_bit(
+    layout, tokens, experts, hidden, width
+):
+    gated = layout != "ungated"
+    ids, tensors = problem(tokens, torch.float32, hidden, width, experts=experts, gated=gated)
     tensors[2:4] = [t.mT.contiguous().mT for t in tensors[2:4]]
     activation, results, before = ty.Activation(layout=layout), [], torch.get_num_threads()
     for threads in 1, 7:
