@@ -22,17 +22,14 @@ class Fp8Codes {
   Fp8Codes(float factor, uint32_t) : factor_(factor) {}
 
   void decode(const uint8_t* codes, Floats& first, Floats& second) const {
-    first = values(codes);
-    second = values(codes + kLanes);
+    const FullShorts shifted = signed_bytes_as_shorts(codes) << 7;
+    // The spare bit of the exponent holds a copy of the sign, and only NaN carries into it.
+    const auto halves = cast_bits<Words>(shifted ^ ((shifted + 0x80) & 0x4000));
+    first = widen_halves(half_of(halves, 0)) * factor_;
+    second = widen_halves(half_of(halves, 1)) * factor_;
   }
 
  private:
-  /// The spare bit of the exponent holds a copy of the sign, and only NaN carries into it.
-  [[nodiscard]] Floats values(const uint8_t* codes) const {
-    const Shorts shifted = signed_bytes_as_shorts(codes) << 7;
-    return widen_halves(shifted ^ ((shifted + 0x80) & 0x4000)) * factor_;
-  }
-
   float factor_;
 };
 

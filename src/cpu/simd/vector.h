@@ -31,6 +31,7 @@ using Doubles [[gnu::vector_size(kBytes)]] = double;
 using Words [[gnu::vector_size(kBytes)]] = uint32_t;
 using Ints [[gnu::vector_size(kBytes)]] = int32_t;
 using Shorts [[gnu::vector_size(kBytes / 2)]] = uint16_t;
+using FullShorts [[gnu::vector_size(kBytes)]] = uint16_t;
 
 template <class To, class From>
 To cast_bits(From from) {
@@ -145,15 +146,15 @@ inline Words bytes_as_words(const uint8_t* bytes) {
 #endif
 }
 
-/// kLanes bytes, with their signs extended.
-inline Shorts signed_bytes_as_shorts(const uint8_t* bytes) {
+/// 2 * kLanes bytes, with their signs extended.
+inline FullShorts signed_bytes_as_shorts(const uint8_t* bytes) {
 #if defined(__AVX512BW__)
-  return cast_bits<Shorts>(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
+  return cast_bits<FullShorts>(_mm512_cvtepi8_epi16(load<__m256i>(bytes)));
 #elif defined(__AVX2__)
-  return cast_bits<Shorts>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(bytes))));
+  return cast_bits<FullShorts>(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
 #else
-  using Bytes [[gnu::vector_size(kLanes)]] = int8_t;
-  return __builtin_convertvector(load<Bytes>(bytes), Shorts);
+  using Bytes [[gnu::vector_size(2 * kLanes)]] = int8_t;
+  return __builtin_convertvector(load<Bytes>(bytes), FullShorts);
 #endif
 }
 
