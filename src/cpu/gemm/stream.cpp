@@ -229,7 +229,6 @@ void share_evenly(const Cpu& device, const StreamJob& job, std::span<const Group
 void backend::stream(const Cpu& device, const StreamJob& job) {
   const cpu::Isa& isa = cpu::isa();
   if (job.is_first) cpu::list_groups(job);
-  if (job.out.cols == 0) return;
   if (job.has_lora()) cpu::take_down_to_rank(device, job);
   const std::span groups(job.groups,
                          std::count_if(job.groups, job.groups + job.most_groups(),
