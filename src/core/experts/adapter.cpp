@@ -95,15 +95,18 @@ GemmJob Adapter::backward(GemmJob job) const {
 void Adapter::outer_sums(const Passes& run, const Operand& wide, const ConstMatrix& low,
                          const Factor& out) const {
   if (rank_ == 0) return;
-  const Factor sums = dense_factor(sums_, out.rows, rank_, false);
+  const bool transposes = out.row_stride < out.col_stride;
+  const Factor sums = dense_factor(sums_, out.rows, rank_, transposes);
   const bool is_direct = can_stand_for(out, sums);
+  const Factor stored = transposes ? transpose(sums) : sums;
   run.gemm({.epilogue = Epilogue::kWeightGradient,
             .rows = wide.rows,
             .gathers = true,
             .allows_tf32 = allows_tf32_,
-            .out = {is_direct ? out.data : sums.data, sums.dtype, sums.rows, sums.cols},
+            .out = {is_direct ? out.data : sums.data, sums.dtype, stored.rows, stored.cols},
             .right = low,
-            .out_stride = sums.expert_stride},
+            .out_stride = sums.expert_stride,
+            .transposes_out = transposes},
            wide.gathers);
   if (!is_direct) run.copy_factor({num_experts_, readable(sums), out});
 }

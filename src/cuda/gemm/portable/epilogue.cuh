@@ -63,6 +63,14 @@ class SlabFinisher {
       sums(r, lane() % 8 * kSpan).store(row_of<T>(out, row + r) + col, out.cols - col);
   }
 
+  /// The same, where `out` is stored with its columns as rows.
+  __device__ void store_transposed(const Matrix& out, int64_t row, int64_t col, int rows) const {
+    const int r = lane() % kSlabRows;
+    const int64_t cols = r < rows ? lesser<int64_t>(out.rows - col, kWarpColumns) : 0;
+    for (int c = lane() / kSlabRows; c < cols; c += kWarp / kSlabRows)
+      row_of<T>(out, col + c)[row + r] = narrow<T>(slab_[r][c]);
+  }
+
   /// `first` is the slab's first row in the tile, and `line` its first column.
   template <bool kIsLinear>
   __device__ void finish(const GemmTile& tile, const RowFacts<T>& facts, int first,

@@ -16,7 +16,7 @@
 namespace tokenyard::detail::cuda::portable {
 
 /// The first two are the layouts of a weight. For a weight's gradient, the operand on either side
-/// may be the gathered one, so that no result is stored transposed.
+/// may be the gathered one, so that only a narrow result is stored transposed.
 enum class Form : uint8_t { kWeightRows, kWeightColumns, kGathersLeft, kGathersRight };
 
 template <class T, class Shape, Form kForm, bool kAligned, bool kUsesTf32>
@@ -207,8 +207,14 @@ __device__ __forceinline__ void multiply_along_rows(const GemmJob& job, const Ge
   typename C::Sums sums(rows);
   multiply<C, true>(sums, a, b, (tile.end - tile.begin + C::kDepth - 1) / C::kDepth);
   for_each_slab<C>(job, sums, [&](const SlabFinisher<T>& finisher, int row) {
-    finisher.store(job.out_of(tile.expert), tile.row + row, tile.col + C::Blocks::column(),
-                   lesser(rows - row, kSlabRows));
+    const Matrix out = job.out_of(tile.expert);
+    const int32_t col = tile.col + C::Blocks::column();
+    const int count = lesser(rows - row, kSlabRows);
+    if (C::kIsNarrow && job.transposes_out) {
+      finisher.store_transposed(out, tile.row + row, col, count);
+    } else {
+      finisher.store(out, tile.row + row, col, count);
+    }
   });
 }
 
@@ -227,7 +233,9 @@ __global__ void __launch_bounds__(C::Blocks::kThreads, C::Blocks::kBlocksPerSm)
 
 template <class T, class Shape, bool kAligned, bool kUsesTf32 = false>
 void launch_gemm(const Cuda& device, GemmJob job) {
-  if (job.transposes_out) std::swap(job.rows, job.right);
+  constexpr bool kMaySwap = !kAligned || Shape::kColumns != kNarrowColumns;
+  const bool swaps = kMaySwap && job.transposes_out;
+  if (swaps) std::swap(job.rows, job.right);
   const TileOrder order(job, Shape::kColumns);
   Block block(Shape::kThreads, Shape::kStages * Shape::kStageBytes);
   block.prefers_shared = true;
@@ -235,9 +243,8 @@ void launch_gemm(const Cuda& device, GemmJob job) {
     launch<gemm_kernel<Config<T, Shape, kForm, kAligned, kUsesTf32>>>(
         device, order.most(job.schedule), block, job, order);
   };
-  if (job.transposes_out) {
-    if constexpr (!kAligned || Shape::kColumns != kNarrowColumns)
-      run.template operator()<Form::kGathersRight>();
+  if (swaps) {
+    if constexpr (kMaySwap) run.template operator()<Form::kGathersRight>();
   } else if (job.epilogue == Epilogue::kWeightGradient) {
     run.template operator()<Form::kGathersLeft>();
   } else if (job.linear.transposed) {
