@@ -79,7 +79,8 @@ if(TOKENYARD_HAS_CUDA)
     endif()
     target_sources(tokenyard PRIVATE $<TARGET_OBJECTS:tokenyard_sm90>)
   endif()
-  set_source_files_properties(cuda/gemm/gemm.cu cuda/runtime/device_info.cpp PROPERTIES
+  set_source_files_properties(cuda/gemm/gemm.cu cuda/gemm/stream/stream.cu
+    cuda/runtime/device_info.cpp PROPERTIES
     COMPILE_DEFINITIONS TOKENYARD_HAS_SM90=$<TARGET_EXISTS:tokenyard_sm90>)
   list(JOIN architectures "," architectures)
 else()

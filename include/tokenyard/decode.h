@@ -22,8 +22,9 @@ size_t decode_scratch_bytes(const Device& device, int64_t num_tokens, int64_t k,
 /// out[t] = the sum over j of weights[t, j] * down_e(activation(up_e(x[t]))), plus add[t], where
 /// e = expert_ids[t, j]. An id outside [0, experts.count) is skipped.
 ///
-/// Up to eight slots of an expert share one read of its weights. The dtype is float16, bfloat16 or
-/// float32. A token's result does not depend on the other tokens.
+/// Several slots of an expert share one read of its weights. The dtype is float16, bfloat16 or
+/// float32. A token's result does not depend on the other tokens, except that with packed weights
+/// on a GPU, their number chooses among kernels that add in different orders.
 void decode(const Device& device, ConstMatrix x, ConstMatrix expert_ids, ConstMatrix weights,
             const Experts& experts, Matrix out, Scratch scratch,
             std::optional<ConstMatrix> add = std::nullopt);

@@ -16,8 +16,9 @@ __all__: list[str] = []
 
 _EXPERTS, _K, _HIDDEN, _WIDTH = 16, 4, 264, 64
 _MOST_ERROR = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-# Batches that take each of the layer's kernels: streaming alone and in teams, GEMMs, and unpacking.
-_BATCHES = (3, 40, 700, 3100)
+# Batches that take each of the layer's kernels: streaming alone, in teams and in wide teams, GEMMs,
+# and unpacking.
+_BATCHES = {"cpu": (3, 40, 700), "cuda": (3, 40, 200, 700, 3100)}
 _Case = tuple[Callable[..., Any], list[Tensor]]
 
 
@@ -115,7 +116,7 @@ def _main() -> int:
     torch.manual_seed(0)
     faults = 0
     for device in _describe():
-        batches = [_cases(tokens, device) for tokens in _BATCHES[: 4 if device == "cuda" else 3]]
+        batches = [_cases(tokens, device) for tokens in _BATCHES[device]]
         for name in batches[0]:
             fault = next(filter(None, (_fault(cases[name]) for cases in batches)), None)
             print(

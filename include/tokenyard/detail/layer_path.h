@@ -15,6 +15,8 @@ struct LayerShape {
   int64_t width;
   bool is_packed = false;
   bool is_transposed = false;
+  /// It lets more slots be streamed. A caller that has only the shapes leaves it false.
+  bool suits_wide_teams = false;
 };
 
 struct LayerPath {

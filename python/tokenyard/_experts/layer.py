@@ -53,7 +53,7 @@ def wants_grad(tensors: tuple[Any, ...]) -> bool:
 
 
 def is_streamed(ids: Tensor, w_down: Tensor, dtype: torch.dtype) -> bool:
-    """Whether a call without gradients would be. Not if the number of slots depends on data."""
+    """Whether a call without gradients surely is. Not if the number of slots depends on data."""
     fits = ids.numel() <= path_of(w_down, dtype).most_streamed_slots
     if torch.compiler.is_compiling():
         return torch.fx.experimental.symbolic_shapes.guard_or_false(fits)

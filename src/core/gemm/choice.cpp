@@ -14,6 +14,7 @@ namespace {
 /// Slots per expert, on average, up to which streaming wins. See docs/performance.md.
 constexpr int64_t kStreamedOnGpu = 2;
 constexpr int64_t kStreamedPackedOnGpu = 20;
+constexpr int64_t kStreamedInWideTeams = 96;
 constexpr int64_t kStreamedOnCpu = 12;
 constexpr int64_t kStreamedBesideAmx = 5;
 constexpr int64_t kStreamedTransposedOnCpu = 8;
@@ -87,9 +88,14 @@ GemmOverride gemm_override() {
   return chosen;
 }
 
+std::optional<DeviceInfo> gpu_of(const Device& device) {
+  return std::holds_alternative<Cuda>(device) ? std::optional(device_info()) : std::nullopt;
+}
+
 LayerPath choose_path(const LayerShape& shape, const std::optional<DeviceInfo>& gpu,
                       GemmOverride choice, bool cpu_has_amx) {
-  const int64_t on_gpu = shape.is_packed ? kStreamedPackedOnGpu : kStreamedOnGpu;
+  const int64_t packed = shape.suits_wide_teams ? kStreamedInWideTeams : kStreamedPackedOnGpu;
+  const int64_t on_gpu = shape.is_packed ? packed : kStreamedOnGpu;
   const bool uses_amx = cpu_has_amx && shape.dtype == DType::kBFloat16;
   const int64_t in_rows = uses_amx ? kStreamedBesideAmx : kStreamedOnCpu;
   const int64_t on_cpu =
@@ -105,19 +111,31 @@ LayerPath choose_path(const LayerShape& shape, const std::optional<DeviceInfo>& 
 }
 
 LayerPath layer_path(const Device& device, const LayerShape& shape) {
-  if (std::holds_alternative<Cuda>(device))
-    return choose_path(shape, device_info(), gemm_override());
-  return choose_path(shape, std::nullopt, gemm_override(), cpu::isa().name == "amx");
+  const std::optional<DeviceInfo> gpu = gpu_of(device);
+  return choose_path(shape, gpu, gemm_override(), !gpu && cpu::isa().name == "amx");
 }
 
-int32_t choose_team(const Device& device, int64_t num_slots, int64_t num_experts, const Linear& up,
-                    const Linear& down) {
+bool suits_wide_teams(const TeamShape& shape, const std::optional<DeviceInfo>& gpu,
+                      GemmOverride choice) {
+  return gpu && gpu->runs_sm90_gemms && choice != GemmOverride::kPortable && !shape.has_lora &&
+         can_unpack(shape.up, shape.num_experts) && can_unpack(shape.down, shape.num_experts);
+}
+
+int32_t choose_team(const TeamShape& shape, const std::optional<DeviceInfo>& gpu,
+                    GemmOverride choice) {
   const auto suits = [](const Linear& of) {
     return of.packed.is_present && has_aligned_weight(of);
   };
-  const bool has_teams = std::holds_alternative<Cuda>(device) && suits(up) && suits(down) &&
-                         num_slots > kSlotsForTeams * num_experts;
-  return has_teams ? kTeamGroups : 1;
+  if (!gpu || !suits(shape.up) || !suits(shape.down)) return 1;
+  if (suits_wide_teams(shape, gpu, choice)) {
+    // Wide teams do not split the depth. If they leave most of the GPU idle, they only beat GEMMs.
+    const int64_t tiles =
+        ceil_div(std::min(shape.up.outputs(), shape.down.outputs()), kWideTeamOutputs);
+    const bool fills_gpu = 2 * tiles * shape.num_experts >= gpu->multiprocessors;
+    if (shape.num_slots >= (fills_gpu ? 1 : kStreamedPackedOnGpu) * shape.num_experts)
+      return kWideTeamGroups;
+  }
+  return shape.num_slots > kSlotsForTeams * shape.num_experts ? kTeamGroups : 1;
 }
 
 bool can_unpack(const Linear& linear, int32_t num_experts) {
@@ -147,8 +165,7 @@ bool has_aligned_operands(const GemmJob& job) {
 bool is_narrow(const GemmJob& job) {
   const bool is_plain =
       job.epilogue == Epilogue::kLinear || job.epilogue == Epilogue::kWeightGradient;
-  return is_plain && job.width() <= kNarrowColumns && !job.transposes_out &&
-         !job.linear.packed.is_present;
+  return is_plain && job.width() <= kNarrowColumns && !job.linear.packed.is_present;
 }
 
 GemmKernel choose_kernel(const GemmJob& job, const DeviceInfo& gpu, GemmOverride choice) {

@@ -17,13 +17,27 @@ enum class GemmOverride : uint8_t { kAuto, kPortable, kTorch };
 GemmOverride gemm_override();
 std::string_view name_of(GemmOverride choice);
 
-/// `gpu` is absent on the CPU.
+/// Absent on the CPU.
+std::optional<DeviceInfo> gpu_of(const Device& device);
+
 LayerPath choose_path(const LayerShape& shape, const std::optional<DeviceInfo>& gpu,
                       GemmOverride choice, bool cpu_has_amx = false);
 
+struct TeamShape {
+  int64_t num_slots;
+  int32_t num_experts;
+  Linear up;
+  Linear down;
+  bool has_lora = false;
+};
+
+/// Whether Hopper's own stream kernel takes these weights.
+bool suits_wide_teams(const TeamShape& shape, const std::optional<DeviceInfo>& gpu,
+                      GemmOverride choice);
+
 /// StreamJob's `team`.
-int32_t choose_team(const Device& device, int64_t num_slots, int64_t num_experts, const Linear& up,
-                    const Linear& down);
+int32_t choose_team(const TeamShape& shape, const std::optional<DeviceInfo>& gpu,
+                    GemmOverride choice);
 
 /// The values of a layer's packed weights that may be unpacked at a time, or 0. See unpacking.h.
 int64_t unpacked_values(const Device& device, int64_t num_rows, int32_t num_experts,

@@ -12,6 +12,12 @@ namespace tokenyard::detail {
 constexpr int kGroupSlots = 8;
 /// The groups of an expert that share one pass over packed weights, where slots are many.
 constexpr int kTeamGroups = 4;
+/// The same, in Hopper's own kernel.
+constexpr int kWideTeamGroups = 8;
+/// The outputs that one of its blocks takes at a time.
+constexpr int kWideTeamOutputs = 256;
+/// That kernel reorders each stretch of this many inputs, so their rows are padded to a multiple.
+constexpr int kReorderedInputs = 128;
 
 /// Slots with one expert.
 struct Group {
@@ -25,6 +31,14 @@ TOKENYARD_INLINE int64_t most_groups(int64_t num_slots, int64_t num_experts, int
   const int64_t firsts = lesser(num_slots, num_experts);
   return team * (firsts + (num_slots - firsts) / (team * kGroupSlots));
 }
+
+/// Only wide teams have this.
+struct WideTeamScratch {
+  /// The first product's inputs in the kernel's order. Its results are in that order too.
+  Matrix reordered;
+  uint32_t* claimed = nullptr;   // for each product, how much of its work blocks have taken
+  uint32_t* finished = nullptr;  // for each team, the columns that the first product has written
+};
 
 /// For each slot that has an expert, out[slot] = linear(in[slot / slots_per_row]). The first of
 /// the two jobs activates that, and the second multiplies it by the slot's routing weight.
@@ -42,9 +56,10 @@ struct StreamJob {
   bool is_first;
   int32_t* rows;
   Group* groups;
-  /// Each expert's groups start at a multiple of this: 1, or kTeamGroups.
+  /// Each expert's groups start at a multiple of this: 1, kTeamGroups or kWideTeamGroups.
   int32_t team;
   int32_t* counts;  // [E] of scratch
+  WideTeamScratch wide;
   /// Of rank 0 if there is none. `low` is scratch for each slot's scale * input a'.
   LoRA lora;
   float* low;

@@ -99,7 +99,8 @@ void stream_columns(const StreamArgs& args, SpacedRows rows, int input, ColumnSu
   const auto* weight =
       static_cast<const typename Format::Element*>(args.weight) + rows.first * args.stride;
   const int64_t stride = rows.apart * args.stride;
-  const int64_t ahead = 2 * args.stride * sizeof(*weight);
+  constexpr int kFetchedRowsAhead = 2;
+  const int64_t ahead = kFetchedRowsAhead * args.stride * sizeof(*weight);
   const auto step = [&](int col, int count) __attribute__((always_inline)) {
     P sums[kInputs];
 #pragma GCC unroll 4

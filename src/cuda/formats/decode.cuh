@@ -54,6 +54,27 @@ struct ExpertScales {
   }
 };
 
+/// A warp asks L2 for the scales and zeros of `count` rows, in the given columns of scales.
+__device__ __forceinline__ void prefetch_scale_rows(const Packed& packed, int32_t expert,
+                                                    int32_t first_row, int32_t count,
+                                                    int32_t first_col = 0,
+                                                    int32_t end_col = INT32_MAX) {
+  const int32_t end_row = first_row + lesser(count, packed.rows - first_row);
+  const auto size = static_cast<int32_t>(size_of(packed.scales.dtype));
+  end_col = lesser(end_col, static_cast<int32_t>(packed.scales.cols));
+#pragma unroll 1
+  for (int32_t row = first_row + static_cast<int32_t>(threadIdx.x % kWarp); row < end_row;
+       row += greater(kWarp, packed.block_rows)) {
+    const int64_t start =
+        packed.first_scale(expert) + (row >> packed.row_shift) * packed.scales.stride;
+#pragma unroll 1
+    for (int32_t col = first_col; col < end_col; col += kSectorBytes / size) {
+      prefetch_to_l2(row_of<char>(packed.scales, 0) + (start + col) * size);
+      if (packed.zeros != nullptr) prefetch_to_l2(packed.zeros + start + col);
+    }
+  }
+}
+
 /// The scales of a lane's runs. They are converted, and so waited for, only when they are needed.
 template <int kCount>
 class PendingScales {
@@ -71,18 +92,22 @@ class PendingScales {
   }
 
   template <class Format>
-  [[nodiscard]] __device__ __forceinline__ Scale at(DType dtype, int i) const {
-    Scale scale{0, Format::kHasZeros ? zeros_[i] & 15 : 0};
+  __device__ __forceinline__ void convert(DType dtype, Scale (&out)[kCount]) const {
+    const auto with = [&](auto factor_of) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        out[i] = {factor_of(bits_[i]), Format::kHasZeros ? zeros_[i] & 15 : 0};
+    };
     visit_scales<Format>(dtype, [&](auto element) {
+      constexpr int kShift = 32 - 8 * sizeof(element);
       if constexpr (sizeof(element) == 1) {
-        scale.factor = from_e8m0(bits_[i]);
+        with([](uint32_t bits) { return from_e8m0(bits); });
       } else if (sizeof(element) == 2 && dtype == DType::kFloat16) {
-        scale.factor = widen(Half{static_cast<uint16_t>(bits_[i])});
+        with([](uint32_t bits) { return widen(Half{static_cast<uint16_t>(bits)}); });
       } else {
-        scale.factor = float_from_bits(bits_[i] << (32 - 8 * sizeof(element)));
+        with([](uint32_t bits) { return float_from_bits(bits << kShift); });
       }
     });
-    return scale;
   }
 
   [[nodiscard]] __device__ __forceinline__ uint32_t bits(int i) const { return bits_[i]; }
@@ -128,27 +153,35 @@ struct RunCodes {
   }
 };
 
+/// Which two of each eight codes make a pair. Those that are four apart lie at the same place in
+/// both halves of a word of 4-bit codes, and so take fewer instructions.
+enum class Pairing : uint8_t { kNeighbours, kFourApart };
+
 /// at(codes, i) is the i-th pair of codes as two values of Exact, each kUnit times too small.
-template <class Format, class T>
+template <class Format, class T, Pairing kPairing>
 struct Pairs;
 
-template <class T>
-struct Pairs<Fp8, T> {
+template <class T, Pairing kPairing>
+struct Pairs<Fp8, T, kPairing> {
   using Exact = Half;
   static constexpr float kUnit = kConvertsE4m3 ? 1 : 256;
 
   __device__ explicit Pairs(uint32_t) {}
 
   [[nodiscard]] __device__ __forceinline__ uint32_t at(const RunCodes<Fp8>& codes, int i) const {
-    if constexpr (kConvertsE4m3) return halves_of_e4m3(codes.word(i / 2) >> i % 2 * 16);
-    const uint32_t high = permute_bytes(codes.word(i / 2), 0, i % 2 == 0 ? 0x1404 : 0x3424);
+    const uint32_t word = kPairing == Pairing::kNeighbours
+                              ? codes.word(i / 2)
+                              : permute_bytes(codes.word(i / 4 * 2), codes.word(i / 4 * 2 + 1),
+                                              i % 4 < 2 ? 0x5140 : 0x7362);
+    if constexpr (kConvertsE4m3) return halves_of_e4m3(word >> i % 2 * 16);
+    const uint32_t high = permute_bytes(word, 0, i % 2 == 0 ? 0x1404 : 0x3424);
     const uint32_t size = high >> 1 & 0x3f803f80;
     return (high & 0x80008000) | size | ((size + 0x00800080) & 0x40004000);  // only NaN carries
   }
 };
 
-template <class T>
-struct Pairs<Mxfp4, T> {
+template <class T, Pairing kPairing>
+struct Pairs<Mxfp4, T, kPairing> {
   using Exact = T;
   static constexpr float kUnit = std::is_same_v<T, Half> ? 0x1p14F : 0x1p126F;
 
@@ -157,16 +190,19 @@ struct Pairs<Mxfp4, T> {
   /// A code's bits go to the bottom of the exponent, and its sign to the top.
   [[nodiscard]] __device__ __forceinline__ uint32_t at(const RunCodes<Mxfp4>& codes, int i) const {
     const uint32_t word = codes.word(i / 4);
-    const uint32_t both =
-        permute_bytes(word & 0x0f0f0f0f, word >> 4 & 0x0f0f0f0f, 0x8480 + i % 4 * 0x0101);
+    constexpr bool kIsApart = kPairing == Pairing::kFourApart;
+    const int low = kIsApart ? i % 2 * 4 : 0;  // the codes' lowest bit in each half of `both`
+    const uint32_t both = kIsApart ? word >> i % 4 / 2 * 8 & 0x000f000f << low
+                                   : permute_bytes(word & 0x0f0f0f0f, word >> 4 & 0x0f0f0f0f,
+                                                   0x8480 + i % 4 * 0x0101);
     if constexpr (std::is_same_v<T, Half>)
-      return (both << 12 & 0x80008000) | (both << 9 & 0x0e000e00);
-    return both * ((1 << 12) + (1 << 6)) & 0x81c081c0;
+      return (both << (12 - low) & 0x80008000) | (both << (9 - low) & 0x0e000e00);
+    return both * (((1 << 12) + (1 << 6)) >> low) & 0x81c081c0;
   }
 };
 
-template <class T>
-struct Pairs<Int4, T> {
+template <class T, Pairing kPairing>
+struct Pairs<Int4, T, kPairing> {
   using Exact = T;
   static constexpr float kUnit = 1;
 
@@ -175,7 +211,9 @@ struct Pairs<Int4, T> {
   /// A code in the mantissa of a base adds itself to that.
   [[nodiscard]] __device__ __forceinline__ uint32_t at(const RunCodes<Int4>& codes, int i) const {
     const uint32_t word = codes.word(i / 4);
-    const uint32_t both = permute_bytes(word, word >> 4, 0x0400 + i % 4 * 0x0101);
+    const uint32_t both = kPairing == Pairing::kFourApart
+                              ? word >> i % 4 * 4
+                              : permute_bytes(word, word >> 4, 0x0400 + i % 4 * 0x0101);
     return multiply_add_pairs<T>(masked_or(both, 0x000f000f, kBases),
                                  kIsHalf ? 0x3c003c00 : 0x3f803f80, offset_);
   }
@@ -188,16 +226,16 @@ struct Pairs<Int4, T> {
 };
 
 /// Decodes kCount runs for each lane. A whole warp must use it together.
-template <class T, class Format, int kCount>
+template <class T, class Format, int kCount, Pairing kPairing = Pairing::kNeighbours>
 class RunDecoder {
  public:
   /// A lane that is not live multiplies its codes by 0.
   __device__ __forceinline__ RunDecoder(DType dtype, const PendingScales<kCount>& scales,
                                         bool is_live = true)
       : is_live_(is_live) {
+    scales.template convert<Format>(dtype, scales_);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scales_[i] = scales.template at<Format>(dtype, i);
       if constexpr (!Format::kTakesFloatScales) {  // a power of two needs only its exponent moved
         constexpr bool kIsHalf = std::is_same_v<T, Half>;
         const uint32_t exponent = scales.bits(i) + (kIsHalf ? 15U + 14 : 127U + 126) - 127;
@@ -213,7 +251,7 @@ class RunDecoder {
   }
 
   /// Calls visit(decode) once. decode(i, codes, take) calls take(v, vector) with each eight values
-  /// of the i-th run, in order.
+  /// of the i-th run, in the order of their pairs.
   template <class Visit>
   __device__ __forceinline__ void with_decode(Visit visit) const {
     if constexpr (std::is_same_v<Exact, T>) {
@@ -234,7 +272,7 @@ class RunDecoder {
   }
 
  private:
-  using Own = Pairs<Format, T>;
+  using Own = Pairs<Format, T, kPairing>;
   using Exact = typename Own::Exact;
 
   template <class Scaled>

@@ -107,6 +107,17 @@ __device__ __forceinline__ bool elect() {
   return is_elected != 0;
 }
 
+/// Adds to a counter in global memory, after all writes that this thread has seen.
+__device__ __forceinline__ void publish(uint32_t* counter, uint32_t amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+/// Waits until that much has been published.
+__device__ __forceinline__ void await_published(const uint32_t* counter, uint32_t amount) {
+  for (uint32_t seen = 0; seen < amount;)
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+}
+
 /// 0 if not `wanted`. A branch round the load would cost registers.
 __device__ __forceinline__ int32_t load_shared_if(bool wanted, SharedAddress address) {
   int32_t value = 0;
@@ -248,6 +259,47 @@ __device__ __forceinline__ void wgmma(WarpgroupSums& d, uint64_t a, uint64_t b, 
 #undef TOKENYARD_WGMMA
 }
 
+/// Starts d += a [64, 16] times b [16, kColumns], where a warp holds its 16 rows of a as
+/// mma.m16n8k16 has them. It uses only as much of d as that needs.
+template <class T, int kColumns>
+__device__ __forceinline__ void wgmma(float (&d)[32], uint4 a, uint64_t b) {
+  // clang-format off
+#define TOKENYARD_WGMMA(shape, type, sums, operands, ...)                                       \
+  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type " {" sums "}, "      \
+               operands ", 1, 1, 1, 0;"                                                         \
+               : __VA_ARGS__                                                                    \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+#define TOKENYARD_SHAPES(type)                                                                  \
+  if constexpr (kColumns == 16) {                                                               \
+    TOKENYARD_WGMMA("m64n16k16", type, "%0,%1,%2,%3,%4,%5,%6,%7", "{%8,%9,%10,%11}, %12",       \
+                    TOKENYARD_4(0), TOKENYARD_4(4));                                            \
+  } else if constexpr (kColumns == 32) {                                                        \
+    TOKENYARD_WGMMA("m64n32k16", type, TOKENYARD_TEN() "%10,%11,%12,%13,%14,%15",               \
+                    "{%16,%17,%18,%19}, %20", TOKENYARD_16(0));                                 \
+  } else {                                                                                      \
+    static_assert(kColumns == 64);                                                              \
+    TOKENYARD_WGMMA("m64n64k16", type, TOKENYARD_TEN() TOKENYARD_TEN(1) TOKENYARD_TEN(2)        \
+                    "%30,%31", "{%32,%33,%34,%35}, %36", TOKENYARD_16(0), TOKENYARD_16(16));    \
+  }
+  // clang-format on
+  if constexpr (std::is_same_v<T, Half>) {
+    TOKENYARD_SHAPES("f16")
+  } else {
+    TOKENYARD_SHAPES("bf16")
+  }
+#undef TOKENYARD_SHAPES
+#undef TOKENYARD_WGMMA
+}
+
+/// Eight rows are 1,024 bytes apart, in the 128-byte swizzle. Where the depth runs down the rows,
+/// so are eight of it, and the next 64 lines are `kLineBytes` away.
+template <int kLineBytes>
+__device__ __forceinline__ uint64_t descriptor(SharedAddress address, uint32_t offset = 0) {
+  constexpr uint64_t kSwizzle = uint64_t{1} << 62;
+  const uint32_t low = ((address & 0x3ffff) >> 4 | kLineBytes >> 4 << 16) + (offset >> 4);
+  return low | uint64_t{1024 >> 4} << 32 | kSwizzle;
+}
+
 /// Comes before a group of wgmmas.
 __device__ __forceinline__ void begin_products() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -262,10 +314,19 @@ __device__ __forceinline__ void await_products(WarpgroupSums& d) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" : TOKENYARD_64(0), TOKENYARD_64(64)::"memory");
 }
 
+__device__ __forceinline__ void await_products(float (&d)[32]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : TOKENYARD_16(0), TOKENYARD_16(16)::"memory");
+}
+
 /// The same value, which the compiler can no longer trace. It keeps a branch a branch, where the
 /// compiler would otherwise compute every case and select.
 __device__ __forceinline__ float opaque(float value) {
   asm volatile("" : "+f"(value));
+  return value;
+}
+
+__device__ __forceinline__ int32_t opaque(int32_t value) {
+  asm volatile("" : "+r"(value));
   return value;
 }
 

@@ -139,7 +139,10 @@ TEST_P(QuantizedTest, TheLayerAndItsGradientAreThoseOfTheUnpackedWeights) {
 TEST_P(QuantizedTest, StreamingTakesDeepWeightsAndManySlotsOfOneExpert) {
   size_t turn = 0;
   for (const WeightFormat format : kFormats) {
-    for (const auto& shape : {std::array<int64_t, 3>{1, 800, 32}, {21, turn == 2 ? 544 : 64, 32}}) {
+    // On Hopper, the last batch takes wide teams, and two of them for its busy expert.
+    for (const auto& shape : {std::array<int64_t, 3>{1, 800, 32},
+                              {19, turn == 2 ? 544 : 64, 32},
+                              {39, turn == 1 ? 800 : 32, 32}}) {
       const PackedProblem p(device(), format, blocks_of(format)[0], kFloats.at(turn % 2), shape);
       EXPECT_TRUE(is_near(p.streamed({kExperts, p.up, p.down}),
                           p.streamed({kExperts, p.up.dense, p.down.dense})));

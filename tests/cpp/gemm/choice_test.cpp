@@ -6,6 +6,7 @@
 #include <tuple>
 #include <vector>
 
+#include "core/gemm/stream_job.h"
 #include "core/gemm/tile_order.h"
 
 namespace tokenyard::detail {
@@ -98,10 +99,32 @@ TEST(Choice, AGpuUnpacksAtMostAnEighthOfTheWeightsAndOnlyForManyRows) {
 
 TEST(Choice, GroupsFormTeamsOnlyOnAGpuWithManySlotsAndPackedWeights) {
   const Linear packed = packed_linear(64, 64);
-  EXPECT_GT(choose_team(Cuda{}, 128, 8, packed, packed), 1);
-  EXPECT_EQ(choose_team(Cuda{}, 16, 8, packed, packed), 1);
-  EXPECT_EQ(choose_team(Cpu{}, 128, 8, packed, packed), 1);
-  EXPECT_EQ(choose_team(Cuda{}, 128, 8, packed, down_job(DType::kBFloat16, 1, 64, 64).linear), 1);
+  const Linear dense = down_job(DType::kBFloat16, 1, 64, 64).linear;
+  EXPECT_EQ(choose_team({128, 8, packed, packed}, kAmpere, kAuto), kTeamGroups);
+  EXPECT_EQ(choose_team({16, 8, packed, packed}, kAmpere, kAuto), 1);
+  EXPECT_EQ(choose_team({128, 8, packed, packed}, std::nullopt, kAuto), 1);
+  EXPECT_EQ(choose_team({128, 8, packed, dense}, kHopper, kAuto), 1);
+}
+
+TEST(Choice, TeamsAreWideOnlyOnHopperWithoutLoRA) {
+  const TeamShape usual{2048, 128, packed_linear(1536, 2048), packed_linear(2048, 768)};
+  TeamShape adapted = usual;
+  adapted.has_lora = true;
+  EXPECT_EQ(choose_team(usual, kHopper, kAuto), kWideTeamGroups);
+  EXPECT_EQ(choose_team(usual, kHopper, GemmOverride::kPortable), kTeamGroups);
+  EXPECT_EQ(choose_team(usual, kBlackwell, kAuto), kTeamGroups);
+  EXPECT_EQ(choose_team(adapted, kHopper, kAuto), kTeamGroups);
+}
+
+TEST(Choice, WideTeamsThatCannotFillTheGpuOnlyReplaceGemms) {
+  const auto team = [](int64_t slots_per_expert, int32_t num_experts) {
+    return choose_team({slots_per_expert * num_experts, num_experts, packed_linear(1536, 2048),
+                        packed_linear(2048, 768)},
+                       kHopper, kAuto);
+  };
+  EXPECT_EQ(team(2, 128), kWideTeamGroups);
+  EXPECT_EQ(team(2, 4), 1);
+  EXPECT_EQ(team(40, 4), kWideTeamGroups);
 }
 
 TEST(TileOrder, CoversEveryTileOnceAndPairsMostOfThem) {

@@ -70,20 +70,11 @@ class CodeLoader {
   /// The decoding warps ask for a scale only one step before they need it.
   __device__ __forceinline__ void prefetch_scales(int32_t expert, int32_t line) const {
     const Packed& packed = job_.linear.packed;
-    const int32_t rows = kAcrossB ? packed.rows : lesser(line + kPanel, packed.rows);
-    const int32_t step = greater(kWarp, packed.block_rows);
-    const auto size = static_cast<int32_t>(size_of(packed.scales.dtype));
-    const int32_t first = kAcrossB ? lesser(line, packed.cols - 1) >> packed.col_shift : 0;
-    const auto end = static_cast<int32_t>(kAcrossB ? first + 1 : packed.scales.cols);
-#pragma unroll 1
-    for (int32_t row = (kAcrossB ? 0 : line) + lane(); row < rows; row += step) {
-      const int64_t start =
-          packed.first_scale(expert) + (row >> packed.row_shift) * packed.scales.stride;
-#pragma unroll 1
-      for (int32_t col = first; col < end; col += kSectorBytes / size) {
-        prefetch_to_l2(row_of<char>(packed.scales, 0) + (start + col) * size);
-        if (packed.zeros != nullptr) prefetch_to_l2(packed.zeros + start + col);
-      }
+    if constexpr (kAcrossB) {
+      const auto col = static_cast<int32_t>(ExpertScales::of_col(packed, line));
+      prefetch_scale_rows(packed, expert, 0, packed.rows, col, col + 1);
+    } else {
+      prefetch_scale_rows(packed, expert, line, kPanel);
     }
   }
 

@@ -135,14 +135,6 @@ class Multiplier {
     }
   }
 
-  /// Eight rows are 1,024 bytes apart. Where the depth runs down the rows, so are eight of it, and
-  /// the next 64 lines are a panel away.
-  __device__ __forceinline__ static uint64_t descriptor(SharedAddress address) {
-    constexpr uint64_t kSwizzle = uint64_t{1} << 62;
-    return (address & 0x3ffff) >> 4 | uint64_t{kPanelBytes >> 4} << 16 | uint64_t{1024 >> 4} << 32 |
-           kSwizzle;
-  }
-
   /// One stage's products stay in flight while the next one's are started.
   template <class Decode>
   __device__ __forceinline__ void multiply(WarpgroupSums& sums, int steps, Decode decode) {
@@ -151,8 +143,8 @@ class Multiplier {
 #pragma unroll 1
     for (int step = 0; step < greater(steps, 1); ++step, turn_.advance()) {
       decode(step);
-      const uint64_t a = descriptor(turn_.a() + group_ * kPanelBytes);
-      const uint64_t b = descriptor(turn_.b());
+      const uint64_t a = descriptor<kPanelBytes>(turn_.a() + group_ * kPanelBytes);
+      const uint64_t b = descriptor<kPanelBytes>(turn_.b());
       turn_.await_full();
       if (kIsPacked || kEpilogue != Epilogue::kLinear) fence_for_async();  // threads wrote some
       begin_products();

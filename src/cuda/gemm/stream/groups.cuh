@@ -11,6 +11,7 @@
 namespace tokenyard::detail::cuda {
 
 constexpr int kGroupingThreads = 1024;
+constexpr int64_t kGroupWords = sizeof(Group) / sizeof(int32_t);
 
 /// Up to this many experts are counted in shared memory.
 constexpr int kSharedCounts = 1024;
@@ -18,7 +19,7 @@ constexpr int kSharedCounts = 1024;
 /// One block lists the groups, and marks the spare entries. Their order, and which of an expert's
 /// slots share one, vary from run to run and change no result. `job.rows` holds each slot's rank
 /// among its expert's meanwhile.
-static __global__ void __launch_bounds__(kGroupingThreads) group_kernel(StreamJob job) {
+__device__ __forceinline__ void list_in_block(const StreamJob& job) {
   __shared__ int32_t few_counts[kSharedCounts];
   __shared__ int32_t listed;
   int32_t* const counts = job.num_experts <= kSharedCounts ? few_counts : job.counts;
@@ -34,7 +35,9 @@ static __global__ void __launch_bounds__(kGroupingThreads) group_kernel(StreamJo
     return static_cast<uint32_t>(slot) < blockDim.x ? first_expert : job.expert(slot);
   };
   for_own(job.num_experts, [&](int32_t expert) { counts[expert] = 0; });
-  for_own(job.most_groups(), [&](int32_t i) { job.groups[i] = Group::spare(); });
+  // A spare entry is all -1. Storing it whole would touch nine times as many sectors.
+  for (int64_t i = threadIdx.x; i < job.most_groups() * kGroupWords; i += blockDim.x)
+    reinterpret_cast<int32_t*>(job.groups)[i] = -1;
   __syncthreads();
   for_own(job.num_slots(), [&](int32_t slot) {
     const int32_t expert = expert_of(slot);
@@ -74,11 +77,6 @@ __device__ inline void find_group(const StreamJob& job, int32_t slot, Group& gro
 
 TOKENYARD_INLINE bool lists_groups(const StreamJob& job) {
   return job.num_slots() > kWarp || job.team > 1;
-}
-
-inline void list_groups(const Cuda& device, const StreamJob& job) {
-  const int64_t threads = lesser<int64_t>(round_up(job.num_slots(), kWarp), kGroupingThreads);
-  launch<group_kernel>(device, 1, static_cast<int>(threads), job);
 }
 
 }  // namespace tokenyard::detail::cuda

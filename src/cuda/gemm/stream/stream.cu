@@ -2,6 +2,7 @@
 // with one expert. Its warps split the depth, and their sums are added in a fixed order.
 #include "core/backend.h"
 #include "cuda/common/scalars.cuh"
+#include "cuda/gemm/kernels.h"
 #include "cuda/gemm/quick_math.cuh"
 #include "cuda/gemm/stream/groups.cuh"
 #include "cuda/gemm/stream/low_rank.cuh"
@@ -13,6 +14,15 @@
 namespace tokenyard::detail {
 namespace cuda {
 namespace {
+
+__global__ void __launch_bounds__(kGroupingThreads) group_kernel(StreamJob job) {
+  list_in_block(job);
+}
+
+void list_groups(const Cuda& device, const StreamJob& job) {
+  const int64_t threads = lesser<int64_t>(round_up(job.num_slots(), kWarp), kGroupingThreads);
+  launch<group_kernel>(device, 1, static_cast<int>(threads), job);
+}
 
 /// Starts to load the routing weight of this thread's member, if it has one, and a LoRA's b.
 template <int kGroups>
@@ -160,6 +170,9 @@ void launch_packed(const Cuda& device, const StreamJob& job) {
 
 void backend::stream(const Cuda& device, const StreamJob& job) {
   using namespace cuda;
+  if constexpr (TOKENYARD_HAS_SM90) {
+    if (job.team == kWideTeamGroups) return sm90::stream_wide_teams(device, job);
+  }
   if (job.is_first && lists_groups(job)) list_groups(device, job);
   launch<low_rank_kernel>(device, job.num_slots() * job.lora.a.rows, kLowRankThreads, job);
   visit_float(job.in.dtype, [&](auto type) {
