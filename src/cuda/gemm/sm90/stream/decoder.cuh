@@ -33,7 +33,7 @@ class Decoder {
       const Piece next = stage_.ticket().next;
       begin(next);
       finish(sums, piece);
-      release(stage_.empty());
+      stage_.empty().arrive();
       stage_.advance();
       piece = {uniform(next.expert), uniform(next.col), uniform(next.count), next.team};
     }
@@ -75,9 +75,10 @@ class Decoder {
     scales_.template load<Format>(own_, [&](int i) { return scale_rows_[i] + col; });
   }
 
+  /// For a stage whose ticket the warp has not read.
   __device__ __forceinline__ static void release(Barrier empty) {
     __syncwarp();
-    if (elect()) empty.arrive();
+    if (elect()) empty.arrive(kWarp);
   }
 
   /// A step's products stay in flight while the next one's codes and scales are fetched. It leaves

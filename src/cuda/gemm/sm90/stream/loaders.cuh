@@ -24,7 +24,7 @@ class Leader {
     for (int i = 0; i < stage_.kCount; ++i, stage_.advance()) {
       stage_.await_empty();
       if (lane() == 0) stage_.ticket().count = 0;
-      hand_over();
+      stage_.has_ticket().arrive();
       report_finished(-1);
     }
   }
@@ -58,7 +58,7 @@ class Leader {
                  {step * stage_.kRowCodeBytes, rows[i], piece.expert}, stage_.full());
       }
       if (lane() == 0) ticket.count = piece.count, ticket.team = piece.team, ticket.step = step;
-      hand_over();
+      stage_.has_ticket().arrive();
       report_finished(is_from_end(1) && job_.is_first ? piece.team : -1);
 #pragma unroll 1
       for (int i = 0; step == 0 && i < 2; ++i)
@@ -73,16 +73,10 @@ class Leader {
           ticket.members[lane() + i * kWarp] = {slots[i], weights[i].value(job_.weights.dtype)};
         next = lookup_.piece();
         if (lane() == 0) ticket.next = next;
-        __syncwarp();
       }
-      if (lane() == 0) stage_.full().arrive_expecting(stage_.kCodeBytes);
+      stage_.full().arrive_expecting(stage_.kCodeBytes / kWarp);
     }
     return next;
-  }
-
-  __device__ __forceinline__ void hand_over() const {
-    __syncwarp();
-    if (lane() == 0) stage_.has_ticket().arrive();
   }
 
   /// A piece has been written once its last stage is empty again. `team` is that of the piece which
@@ -133,8 +127,7 @@ __device__ __forceinline__ void gather_inputs(const StreamJob& job, int warp) {
     commit_copies();
     await_copies<0>();
     fence_for_async();
-    __syncwarp();
-    if (lane() == 0) stage.full().arrive();
+    stage.full().arrive();
   }
 }
 

@@ -27,9 +27,10 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
                      const __grid_constant__ Launch launch) {
   const int warp = uniform(static_cast<int>(threadIdx.x / kWarp));
   if (const Stage<Format> stage(threadIdx.x); threadIdx.x < stage.kCount) {
-    stage.has_ticket().init(1);
-    stage.full().init(2);
-    stage.empty().init(kDecodingWarps);
+    // They count lanes, since racecheck does not see that one lane's arrival can stand for a warp's.
+    stage.has_ticket().init(kWarp);
+    stage.full().init(2 * kWarp);
+    stage.empty().init(kDecodingWarps * kWarp);
   }
   if (warp == 0) fence_for_async();
   if (threadIdx.x == kWarp) prefetch_map(codes);
