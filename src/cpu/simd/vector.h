@@ -79,9 +79,10 @@ inline int64_t to_next_line(const void* address) {
   return static_cast<int64_t>(-reinterpret_cast<uintptr_t>(address) % kCacheLine);
 }
 
-/// The offset may lie beyond the array.
+/// The offset may lie beyond the array. GCC drops calls to it that it has not inlined early, since
+/// it sees no effect in them.
 template <bool kIsForL1 = true>
-void prefetch(const void* base, uint64_t offset) {
+[[gnu::always_inline]] inline void prefetch(const void* base, uint64_t offset) {
   __builtin_prefetch(cast_bits<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
                      kIsForL1 ? 3 : 2);
 }
