@@ -11,26 +11,25 @@ namespace tokenyard::detail::simd::TOKENYARD_ISA {
 constexpr int kRun = 32;
 
 // A format is made from a run's factor and zero. Its decode() gives the values of 2 * kLanes codes,
-// divided by kGain. Four-bit codes come as the even columns and then the odd ones.
+// divided by kGain, and also by the factor unless kAppliesFactor. Four-bit codes come as the even
+// columns and then the odd ones.
 
 class Fp8Codes {
  public:
   static constexpr int kBits = 8;
   /// Placed in a float16, e4m3 is this much too small.
   static constexpr float kGain = 256;
+  static constexpr bool kAppliesFactor = false;
 
-  Fp8Codes(float factor, uint32_t) : factor_(factor) {}
+  Fp8Codes(float, uint32_t) {}
 
-  void decode(const uint8_t* codes, Floats& first, Floats& second) const {
+  static void decode(const uint8_t* codes, Floats& first, Floats& second) {
     const FullShorts shifted = signed_bytes_as_shorts(codes) << 7;
     // The spare bit of the exponent holds a copy of the sign, and only NaN carries into it.
     const auto halves = cast_bits<Words>(shifted ^ ((shifted + 0x80) & 0x4000));
-    first = widen_halves(half_of(halves, 0)) * factor_;
-    second = widen_halves(half_of(halves, 1)) * factor_;
+    first = widen_halves(half_of(halves, 0));
+    second = widen_halves(half_of(halves, 1));
   }
-
- private:
-  float factor_;
 };
 
 /// Values::at looks at the low four bits of each lane.
@@ -39,6 +38,7 @@ class NibbleCodes {
  public:
   static constexpr int kBits = 4;
   static constexpr float kGain = 1;
+  static constexpr bool kAppliesFactor = true;
 
   NibbleCodes(float factor, uint32_t zero) : values_(factor, zero) {}
 
@@ -183,9 +183,8 @@ void decode(const PackedArgs& weight, int row, int col, int count, void* values)
   auto* out = static_cast<typename Writer::Element*>(values);
   for (const int end = col + count; col < end; col += kRun) {
     const int block = (col >> shift) - first_block;
-    // The gain comes first, as the factor times the gain could overflow.
     const float factor = scales.factor(block);
-    const Codes format(Codes::kGain == 1 ? factor : Codes::kGain, scales.zero(block));
+    const Codes format(factor, scales.zero(block));
 #pragma GCC unroll 4
     for (int i = 0; i < kRun;
          i += 2 * kLanes, codes += kLanes * Codes::kBits / 4, out += 2 * kLanes) {
@@ -193,8 +192,11 @@ void decode(const PackedArgs& weight, int row, int col, int count, void* values)
       Floats second;
       format.decode(codes, first, second);
       if constexpr (Codes::kBits == 4) zip(first, second);
-      Codes::kGain == 1 ? Writer::write(out, first, second)
-                        : Writer::write(out, first * factor, second * factor);
+      // The gain comes first, as the factor times the gain could overflow.
+      const auto scaled = [&](Floats values) {
+        return Codes::kAppliesFactor ? values : values * Codes::kGain * factor;
+      };
+      Writer::write(out, scaled(first), scaled(second));
     }
   }
 }

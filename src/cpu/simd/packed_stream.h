@@ -42,11 +42,8 @@ void stream_packed_rows(const PackedArgs& weight, int row, const WideInputs& in,
     if (weight.zeros != nullptr) prefetch(weight.zeros, scale_ahead + i);
   }
 
-  Floats sums[kRows * kInputs];
-#pragma GCC unroll 16
-  for (int i = 0; i < kRows * kInputs; ++i) sums[i] = Floats{};
-  const int64_t runs = in.depth / kRun;
-  for (int64_t run = 0; run < runs; ++run) {
+  constexpr int kSums = kRows * kInputs;
+  const auto add_run = [&](Floats* sums, int64_t run) __attribute__((always_inline)) {
     // A call starts at a multiple of kMostColumns, so it starts a block or lies within one.
     const int64_t block = run * kRun >> shift;
     for (int line = 0; line < kRows * kRunBytes; line += kCacheLine)
@@ -68,9 +65,23 @@ void stream_packed_rows(const PackedArgs& weight, int row, const WideInputs& in,
         }
       }
     }
+  };
+  Floats sums[kSums] = {};
+  const int64_t runs = in.depth / kRun;
+  if constexpr (Codes::kAppliesFactor) {
+    for (int64_t run = 0; run < runs; ++run) add_run(sums, run);
+  } else {
+    for (int64_t block = 0, run = 0; block < blocks; ++block) {
+      Floats own[kSums] = {};
+      for (const int64_t end = smaller(((block + 1) << shift) / kRun, runs); run < end; ++run)
+        add_run(own, run);
+#pragma GCC unroll 16
+      for (int i = 0; i < kSums; ++i)
+        sums[i] = multiply_add(own[i], splat(scales[i / kInputs].factor(block)), sums[i]);
+    }
   }
 #pragma GCC unroll 16
-  for (int i = 0; i < kRows * kInputs; ++i)
+  for (int i = 0; i < kSums; ++i)
     in.out[i % kInputs][place + i / kInputs] += total<float>(sums[i]) * Codes::kGain;
 }
 
