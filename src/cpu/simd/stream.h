@@ -9,6 +9,8 @@ namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
 /// The inputs that share one reading of four rows, as the registers allow.
 constexpr int kRegisterInputs = kRegisters / 8;
+/// In each row that is being read.
+constexpr int kFetchedBytesAhead = 16 * kCacheLine;
 
 template <class Format>
 struct WidenedDots {
@@ -35,7 +37,7 @@ void stream_rows(const StreamArgs& args, int row, int apart, int input) {
   const auto* weight = static_cast<const typename Dots::Element*>(args.weight) + row * args.stride;
   const int64_t stride = apart * args.stride;
   // Later inputs find these rows in the cache, and so fetch the next ones.
-  const int64_t ahead = 16 * kCacheLine + (input > 0 ? args.stride * sizeof(*weight) : 0);
+  const int64_t ahead = kFetchedBytesAhead + (input > 0 ? args.stride * sizeof(*weight) : 0);
   const void* in[kInputs];
   for (int i = 0; i < kInputs; ++i) in[i] = args.in[input + i];
   Floats sums[kRows * kInputs];
@@ -99,15 +101,21 @@ void stream_columns(const StreamArgs& args, SpacedRows rows, int input, ColumnSu
   const auto* weight =
       static_cast<const typename Format::Element*>(args.weight) + rows.first * args.stride;
   const int64_t stride = rows.apart * args.stride;
-  constexpr int kFetchedRowsAhead = 2;
-  const int64_t ahead = kFetchedRowsAhead * args.stride * sizeof(*weight);
+  // What is fetched lies this many outputs on, where the next row's follow a row's last.
+  constexpr int kAhead = kFetchedBytesAhead / sizeof(*weight);
+  const int64_t ahead = kAhead / args.outputs * args.stride + kAhead % args.outputs;
+  const int wraps_from = args.outputs - kAhead % args.outputs;
   const auto step = [&](int col, int count) __attribute__((always_inline)) {
+    const int64_t fetched = col + ahead + (col >= wraps_from ? args.stride - args.outputs : 0);
     P sums[kInputs];
 #pragma GCC unroll 4
     for (int i = 0; i < kInputs; ++i) sums[i] = P::restore(of.sums[input + i], col);
-    for (int r = 0; r < rows.count; ++r) {
+    // A load that hopped from row to row would lead the processor to fetch beyond the last one.
+#pragma GCC unroll 8
+    for (int r = 0; r < ColumnSums::kRows; ++r) {
+      if (r >= rows.count) continue;
       const P values = P::read(weight + r * stride, col, count);
-      prefetch<false>(weight + r * stride + col, ahead);
+      prefetch(weight + r * stride, fetched * sizeof(*weight));
 #pragma GCC unroll 4
       for (int i = 0; i < kInputs; ++i) {
         const Floats x = splat(of.inputs[input + i][r]);
