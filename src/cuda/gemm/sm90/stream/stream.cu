@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
                      const __grid_constant__ Launch launch) {
   const int warp = uniform(static_cast<int>(threadIdx.x / kWarp));
   if (const Stage<Format> stage(threadIdx.x); threadIdx.x < stage.kCount) {
-    // They count lanes, since racecheck does not see that one lane's arrival can stand for a warp's.
+    // They count lanes, as racecheck does not see that one lane can arrive for its whole warp.
     stage.has_ticket().init(kWarp);
     stage.full().init(2 * kWarp);
     stage.empty().init(kDecodingWarps * kWarp);
