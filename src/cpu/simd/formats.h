@@ -193,8 +193,8 @@ void decode(const PackedArgs& weight, int row, int col, int count, void* values)
       format.decode(codes, first, second);
       if constexpr (Codes::kBits == 4) zip(first, second);
       // The gain comes first, as the factor times the gain could overflow.
-      const auto scaled = [&](Floats values) {
-        return Codes::kAppliesFactor ? values : values * Codes::kGain * factor;
+      const auto scaled = [&](Floats part) {
+        return Codes::kAppliesFactor ? part : part * Codes::kGain * factor;
       };
       Writer::write(out, scaled(first), scaled(second));
     }
