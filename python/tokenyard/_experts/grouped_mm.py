@@ -151,7 +151,8 @@ def _linear(
     if bias is None:
         return out
     numbers = torch.arange(num_rows, dtype=torch.int32, device=out.device)
-    experts = torch.bucketize(numbers, offsets[1:], right=True).where(plan.sources >= 0, -1)
+    # Compiled for a GPU, torch 2.11's bucketize would ignore where `offsets[1:]` starts.
+    experts = (torch.bucketize(numbers, offsets, right=True) - 1).where(plan.sources >= 0, -1)
     biases: Tensor = gather_op(bias, experts, bias_weights, None)[0]
     return out + biases
 

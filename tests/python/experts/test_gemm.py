@@ -216,6 +216,7 @@ def test_the_layer_is_right_under_each_override(choice):
     program = "import tokenyard; print(tokenyard.build_info()['gemm'])"
     assert in_another_process(choice, "-c", program).stdout == f"{choice}\n"
     names = "weight_layouts or ready_plans or grouped_linear or own_expert or views or exported"
+    names += " or (compiles_once and cuda)"
     done = in_another_process(choice, "-m", "pytest", "-q", "tests/python/experts", "-k", names)
     assert done.returncode == 0, done.stdout
 
