@@ -12,6 +12,7 @@ HERE = Path(__file__).parent
 COLOURS = {
     "tokenyard": "#0b5cad",
     "SonicMoE": "#e69f00",
+    "triton_kernels": "#7a52a1",
     "TransformerEngine": "#009e73",
     "Liger": "#cc79a7",
     "transformers": "#d55e00",
@@ -19,7 +20,7 @@ COLOURS = {
     "torch.compile": "#666666",
     "eager": "#b5b5b5",
 }
-LABELS = {"eager": "PyTorch eager"}
+LABELS = {"eager": "PyTorch eager", "copy": "a plain copy"}
 
 
 def read(name: str) -> list[Result]:
@@ -33,18 +34,16 @@ def read(name: str) -> list[Result]:
 
 def bars(axes: Axes, result: Result, places: int) -> None:
     times = result["microseconds"]
-    names = sorted((name for name in times if name in COLOURS), key=times.__getitem__, reverse=True)
+    colours = COLOURS | {"copy": "#56b4e9"}
+    names = sorted((name for name in times if name in colours), key=times.__getitem__, reverse=True)
     drawn = axes.barh(
         [LABELS.get(name, name) for name in names],
         [times[name] for name in names],
-        color=[COLOURS[name] for name in names],
+        color=[colours[name] for name in names],
     )
     axes.bar_label(drawn, fmt="{:,.0f}", padding=3)
-    title = result["operation"]
-    if "copy" in times:
-        title += f" (a copy: {times['copy']:.0f})"
-    axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
-    axes.set(xticks=[], ylim=(len(names) - places - 0.5, len(names) - 0.5), xmargin=0.2)
+    axes.set_title(result["operation"], loc="left", fontweight="bold", fontsize=11)
+    axes.set(xticks=[], ylim=(len(names) - places - 0.5, len(names) - 0.5), xmargin=0.3)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
 
@@ -52,13 +51,13 @@ def bars(axes: Axes, result: Result, places: int) -> None:
 def overview() -> Figure:
     results = [
         r
-        for r in read("movement") + read("layer")
+        for r in read("layer") + read("movement")
         if r["workload"] in ("qwen3-30b", "qwen3-30b T=16384")
     ]
-    figure = Figure(figsize=(11, 3.9), layout="constrained")
+    figure = Figure(figsize=(11, 4.6), layout="constrained")
     figure.suptitle("Microseconds for 16,384 tokens of Qwen3-30B-A3B, in bf16 on an H100\n")
-    places = [6, 4]  # for bars, in each row of panels
-    panels = figure.subplots(2, 3, height_ratios=places).flat
+    places = [5, 7]  # for bars, in each row of panels
+    panels = figure.subplots(2, 3, height_ratios=places, gridspec_kw={"hspace": 0.1}).flat
     for index, (axes, result) in enumerate(zip(panels, results, strict=True)):
         bars(axes, result, places[index // 3])
     return figure
@@ -78,7 +77,7 @@ def by_batch() -> Figure:
                 lines[LABELS.get(name, name)] = axes.loglog(*points, ".-", color=colour)[0]
         axes.set(title=operation, xlabel="tokens", ylabel="µs")
         axes.grid(alpha=0.25)
-    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=len(lines))
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=4)
     return figure
 
 
