@@ -102,26 +102,30 @@ class WarpTile {
     }
   }
 
-  /// A whole stage in plain arithmetic, a vector of the depth at a time.
+  /// A whole stage in plain arithmetic, a vector of the depth at a time. Each count of live slabs
+  /// has its own loop, since a branch within would keep loads from running ahead of the products.
+  template <int kLive = Shape::kSlabs>
   __device__ __forceinline__ void multiply_plainly(int stage) {
+    if (live_slabs < kLive) {
+      if constexpr (kLive > 1) multiply_plainly<kLive - 1>(stage);
+      return;
+    }
 #pragma unroll 1
     for (int first = 0; first < A::kDepth; first += kPerVector<T>) {
-      Wide<T> b[2 * kColumnBlocks];
+      Wide<T> a[2 * kLive];
 #pragma unroll
-      for (int i = 0; i < 2 * kColumnBlocks; ++i) {
-        b[i] = values<B>(stage + A::kBytes, Shape::column() + i / 2 * 8 + lane() % 4 * 2 + i % 2,
-                         first);
-      }
+      for (int i = 0; i < 2 * kLive; ++i)
+        a[i] = values<A>(stage, Shape::row(i / 2) + lane() / 4 + i % 2 * 8, first);
 #pragma unroll
-      for (int s = 0; s < Shape::kSlabs; ++s) {
-        if (s >= live_slabs) break;
-        const Wide<T> a[2] = {values<A>(stage, Shape::row(s) + lane() / 4, first),
-                              values<A>(stage, Shape::row(s) + lane() / 4 + 8, first)};
+      for (int n = 0; n < kColumnBlocks; ++n) {
+        const int line = Shape::column() + n * 8 + lane() % 4 * 2;
+        const Wide<T> b[2] = {values<B>(stage + A::kBytes, line, first),
+                              values<B>(stage + A::kBytes, line + 1, first)};
 #pragma unroll
         for (int k = 0; k < kPerVector<T>; ++k) {
 #pragma unroll
-          for (int i = 0; i < 4 * kColumnBlocks; ++i)
-            sums[s][i / 4][i % 4] += a[i / 2 % 2].values[k] * b[i / 4 * 2 + i % 2].values[k];
+          for (int i = 0; i < 4 * kLive; ++i)
+            sums[i / 4][n][i % 4] += a[i / 2].values[k] * b[i % 2].values[k];
         }
       }
     }
