@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < kGroupThreads / kWarp) {
     set_registers<kLoaderRegisters<kEpilogue>, false>();
     OwnLoader(maps, launch, warp).run();
-    sync_cluster();  // the partner may still be arriving at this block's barriers
+    sync_cluster();
   } else {
     set_registers<kMultiplierRegisters<kEpilogue>, true>();
     Multiplier<T, kEpilogue, kAcrossB, kIsPacked>(maps, launch, warp - kGroupThreads / kWarp).run();

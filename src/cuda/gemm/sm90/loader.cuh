@@ -48,6 +48,10 @@ class Loader {
       }
     }
     send_ticket({{-1}, 0});
+    // The partner's last arrivals at this block's `empty` barriers may still be in flight. A cluster
+    // barrier does not wait for them, and one that lands after the block has left kills the context.
+#pragma unroll 1
+    for (int i = 1; i < turn_.kRing; ++i, turn_.advance()) turn_.await_empty();
     await_copies<0>();
   }
 

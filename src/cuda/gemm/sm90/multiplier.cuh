@@ -35,10 +35,9 @@ class Multiplier {
       }
       const Rows rows = kIsGradient ? Rows{} : look_up_rows(tile);
       WarpgroupSums sums;
-      if constexpr (kIsPacked) {  // ptxas cannot follow unset sums through a loop for each format
+      // If wgmma reads registers that were never set, ptxas may serialise all of them.
 #pragma unroll
-        for (float& sum : sums) sum = opaque(0.0F);
-      }
+      for (float& sum : sums) sum = opaque(0.0F);
       with_decoder(tile, [&](auto decode) { multiply(sums, steps, decode); });
       if constexpr (kEpilogue == Epilogue::kLinear || kEpilogue == Epilogue::kActivate) {
         if (job_.linear.bias.data != nullptr) add_bias(sums, tile);
