@@ -6,7 +6,7 @@ option(TOKENYARD_TORCH "Build the PyTorch binding" OFF)
 option(TOKENYARD_OPENMP "Use OpenMP, if present, in tokenyard::threads" ON)
 option(TOKENYARD_BENCHMARKS "Build the C++ benchmark" OFF)
 option(TOKENYARD_TESTS "Build the C++ tests" OFF)
-option(TOKENYARD_CHECK_PTXAS "Fail if ptxas makes slow code of the Hopper GEMM" ON)
+option(TOKENYARD_CHECK_PTXAS "Fail if ptxas makes slow code of the Hopper GEMM" OFF)
 option(TOKENYARD_BOUNDED_WAITS "Fail if the Hopper GEMM waits for seconds" ${TOKENYARD_TESTS})
 option(TOKENYARD_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 

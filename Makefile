@@ -5,6 +5,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 # One architecture builds several times faster than a release's four.
 export CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo native || echo 90)
 BOUNDED_WAITS ?= ON
+export TOKENYARD_CHECK_PTXAS ?= OFF
 
 PIP = $(VENV)/bin/python -m pip --quiet --disable-pip-version-check
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
@@ -12,7 +13,7 @@ CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMA
 CPP_FILES = $(shell find include src tests benchmarks examples \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-python test-cpp test-other-cpus test-package dist bench bench-cpp lint format build peers cpp clean
+.PHONY: demo test test-python test-cpp test-other-cpus test-oldest-nvcc test-package soak dist bench bench-cpp lint format build peers cpp clean
 
 demo: build
 	python examples/round_trip.py
@@ -32,10 +33,24 @@ test-cpp: build/sanitized/build.ninja cpp
 test-other-cpus: cpp
 	tests/cpp/check_other_cpus.sh build/cpp build/aarch64
 
+# Needs a GPU.
+soak: build
+	python tests/soak.py $(ARGS)
+
+# Compiles the Hopper kernels with the oldest nvcc that is supported. Needs micromamba.
+test-oldest-nvcc: build/oldest-nvcc | $(VENV)/has-tools
+	env -u CUDAFLAGS $(CONFIGURE) -B build/oldest -DCMAKE_CUDA_COMPILER=$(abspath $<)/bin/nvcc \
+		-DCMAKE_CUDA_ARCHITECTURES=90 -DTOKENYARD_CHECK_PTXAS=ON
+	cmake --build build/oldest --target tokenyard_sm90
+
+build/oldest-nvcc:
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge \
+		cuda-nvcc-impl=12.4 cuda-cudart-dev=12.4 cuda-cudart-static=12.4
+
 # A release's sdist, and the wheel from it, with code for every GPU.
 dist: $(VENV)/has-tools $(VENV)/has-build
 	rm -rf dist
-	env -u CUDAARCHS python -m build --no-isolation
+	env -u CUDAARCHS TOKENYARD_CHECK_PTXAS=ON python -m build --no-isolation
 
 test-package: dist
 	PYTHON=$(PYTHON) tools/check-package
@@ -78,7 +93,7 @@ clean:
 
 cpp: | build/googletest
 	$(CONFIGURE) -B build/cpp -DTOKENYARD_TESTS=ON -DTOKENYARD_EMULATOR=OFF \
-		-DTOKENYARD_BOUNDED_WAITS=$(BOUNDED_WAITS)
+		-DTOKENYARD_BOUNDED_WAITS=$(BOUNDED_WAITS) -DTOKENYARD_CHECK_PTXAS=$(TOKENYARD_CHECK_PTXAS)
 	cmake --build build/cpp
 
 build/sanitized/build.ninja: | build/googletest

@@ -5,8 +5,7 @@ report=$("$@" 2>&1)
 status=$?
 [ -z "$report" ] || printf '%s\n' "$report"
 if printf '%s\n' "$report" | grep -q -e 'Potential Performance Loss' -e 'spilled to local memory'; then
-  echo "tokenyard: this nvcc makes slow code of the Hopper GEMM. Use CUDA 13, or accept that with" \
-    "TOKENYARD_CHECK_PTXAS=OFF." >&2
+  echo "tokenyard: this nvcc makes slow code of a Hopper kernel, and TOKENYARD_CHECK_PTXAS is ON." >&2
   exit 1
 fi
 exit $status

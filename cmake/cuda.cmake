@@ -35,7 +35,12 @@ else()
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100 120-real)
   endif()
 endif()
-find_package(CUDAToolkit 12 REQUIRED)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.4)
+  message(FATAL_ERROR "tokenyard needs nvcc 12.4 or newer, but ${CMAKE_CUDA_COMPILER} is "
+    "${CMAKE_CUDA_COMPILER_VERSION}. Install a newer CUDA toolkit and name its nvcc in CUDACXX, or "
+    "set TOKENYARD_CUDA=OFF to build for the CPU alone.")
+endif()
+find_package(CUDAToolkit REQUIRED)
 set(CMAKE_CUDA_STANDARD 20)
 if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which does not know that nvcc has C++20
   add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
