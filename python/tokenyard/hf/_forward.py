@@ -1,13 +1,16 @@
 """The forward pass that transformers' experts modules call."""
 
+import importlib
 import inspect
 import sys
 import warnings
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from tokenyard._experts.layer import Linear, expert_mlp, unfused_rows
 from tokenyard._experts.lora import LoRA
@@ -29,9 +32,14 @@ _KNOWN_OPTIONS = (
 )
 # For that decorator, the other parameters and their defaults.
 _other_options: dict[Any, dict[str, Any]] = {}
-# The attribute of an experts module that holds (parameter name, LoRA) pairs while PEFT calls it.
-ADAPTERS = "_tokenyard_adapters"
 _warned_of: set[tuple[type, str]] = set()
+
+
+class Adapter(NamedTuple):
+    """One of PEFT's active adapters, as it is passed to an experts module."""
+
+    parameter_name: str
+    lora: LoRA
 
 
 def has_hook(module: torch.nn.Module) -> bool:
@@ -68,9 +76,9 @@ def takes_factors(module: Any) -> bool:
     return module.config._experts_implementation == "tokenyard" and unknown_option(module) is None
 
 
-def adapter_of(module: Any, name: str, is_transposed: bool) -> LoRA | None:
+def adapter_of(adapters: Sequence[Adapter], name: str, is_transposed: bool) -> LoRA | None:
     """A weight's active adapters, as one whose rank is their sum."""
-    own: list[LoRA] = [lora for target, lora in getattr(module, ADAPTERS, ()) if target == name]
+    own = [lora for target, lora in adapters if target == name]
     if not own:
         return None
     a, b, scale = own[0]
@@ -95,7 +103,11 @@ def _own_forward(module: Any, option: str) -> Callable[..., Tensor]:
 
 
 def _experts_forward(
-    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    self: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    adapters: Sequence[Adapter] = (),
 ) -> Tensor:
     if (option := unknown_option(self)) is not None:
         return _own_forward(self, option)(self, hidden_states, top_k_index, top_k_weights)
@@ -103,7 +115,7 @@ def _experts_forward(
     w_up, w_down = with_its_scales(self, up), with_its_scales(self, down)
     if self.is_transposed:
         w_up, w_down = w_up.mT, w_down.mT
-    lora_up, lora_down = (adapter_of(self, name, self.is_transposed) for name in (up, down))
+    lora_up, lora_down = (adapter_of(adapters, name, self.is_transposed) for name in (up, down))
     b_up, b_down = (
         (getattr(self, f"{up}_bias"), self.down_proj_bias) if self.has_bias else (None, None)
     )
@@ -136,6 +148,32 @@ def _experts_forward(
     return out.to(hidden_states.dtype)
 
 
+def is_peft_wrapper(module: torch.nn.Module) -> bool:
+    """Whether it adapts one parameter of the module that it wraps."""
+    return "parameter_name" in vars(module)
+
+
+def _meet_peft(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    """PEFT is optional and slow to import, so it is extended only once it wraps a parameter."""
+    if name == "base_layer" and is_peft_wrapper(parent) and "peft" in sys.modules:
+        importlib.import_module("tokenyard.hf._peft")
+    if name == "original_module" and child is not None and has_hook(child):
+        _refuse_training_packed(child)
+
+
+def _refuse_training_packed(experts: torch.nn.Module) -> None:
+    if any(isinstance(weight, QuantizedWeight) for weight in experts.parameters()):
+        raise ValueError(
+            "modules_to_save cannot train packed experts, which are frozen. Give them an adapter "
+            "with target_parameters, or load the model unpacked."
+        )
+
+
+@cache
+def _watch_for_peft() -> None:
+    register_module_module_registration_hook(_meet_peft)
+
+
 def register() -> None:
     """Lets transformers models take `experts_implementation="tokenyard"`."""
     try:
@@ -146,6 +184,7 @@ def register() -> None:
             "tokenyard.hf needs transformers 5.17 or newer: pip install 'tokenyard[hf]'"
         ) from error
     learn_transformers_gates()
+    _watch_for_peft()
     _options_we_lack()  # compiled code then finds them ready
     ALL_EXPERTS_FUNCTIONS.register("tokenyard", _experts_forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register("tokenyard", _experts_forward)

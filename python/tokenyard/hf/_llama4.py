@@ -1,5 +1,6 @@
 """Llama 4's blocks, which take no back end and would run every expert on every token."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,14 +8,16 @@ from torch import Tensor
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
 from tokenyard._experts.layer import expert_mlp
-from tokenyard.hf._forward import adapter_of
+from tokenyard.hf._forward import Adapter, adapter_of
 from tokenyard.hf._gates import plain_gate_of
 
 
 class RoutedExperts(Llama4TextExperts):
     runs_on_tokenyard = True
 
-    def forward(self, hidden_states: Tensor, expert_ids: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, hidden_states: Tensor, expert_ids: Tensor, adapters: Sequence[Adapter] = ()
+    ) -> Tensor:
         """Each row goes to its one expert."""
         return expert_mlp(
             hidden_states,
@@ -23,8 +26,8 @@ class RoutedExperts(Llama4TextExperts):
             self.gate_up_proj.mT,
             self.down_proj.mT,
             plain_gate_of(self),
-            lora_up=adapter_of(self, "gate_up_proj", is_transposed=True),
-            lora_down=adapter_of(self, "down_proj", is_transposed=True),
+            lora_up=adapter_of(adapters, "gate_up_proj", is_transposed=True),
+            lora_down=adapter_of(adapters, "down_proj", is_transposed=True),
         )
 
 

@@ -7,14 +7,23 @@ from torch.nn import Module
 
 from tokenyard._experts.activation import Activation
 from tokenyard._runtime import checks
-from tokenyard.hf._forward import has_hook, register, unknown_option
+from tokenyard.hf._forward import has_hook, is_peft_wrapper, register, unknown_option
 from tokenyard.hf._gates import activation_of, plain_gate_of
 
 _UNKNOWN_GATE = "its gate is not one that an Activation expresses"
 
 
-def _is_wrapper(module: Module) -> bool:
-    return hasattr(module, "parameter_name") and hasattr(module, "base_layer")
+def _unwrapped(module: Any) -> tuple[list[Module], list[Module]]:
+    """Returns the modules inside PEFT's wrappers, and those wrappers that adapt a parameter.
+
+    There are several modules if `modules_to_save` has made a copy for each adapter.
+    """
+    if is_peft_wrapper(module):
+        inner, wrappers = _unwrapped(module.base_layer)
+        return inner, [module, *wrappers]
+    if "modules_to_save" in module._modules:
+        return [module.original_module, *module.modules_to_save.values()], []
+    return [module], []
 
 
 def _holds_experts(name: str, module: Module) -> bool:
@@ -52,8 +61,8 @@ def _switch(parent: Module, experts: Any) -> str:
 def patch(model: torch.nn.Module) -> dict[str, str]:
     """Switches a loaded model over to tokenyard, in place. Its state dict keeps its keys.
 
-    PEFT's `target_parameters` adapters then run in factors, and Llama 4 runs only the experts that
-    a token chose. Call it again after adding an adapter to other parameters.
+    PEFT's `target_parameters` adapters then run in factors, those that are added later too.
+    Llama 4 runs only the experts that a token chose.
 
     Returns:
         For each block of experts, by name: "fused", "unfused: why" or "untouched: why".
@@ -64,14 +73,12 @@ def patch(model: torch.nn.Module) -> dict[str, str]:
     report: dict[str, str] = {}
     modules = dict(model.named_modules())
     for name, module in modules.items():
-        experts, wrappers = module, []
-        while _is_wrapper(experts):
-            wrappers.append(experts)
-            experts = experts.get_submodule("base_layer")
+        copies, wrappers = _unwrapped(module)
         is_inside = any(name.startswith(f"{done}.") for done in report)
-        if is_inside or not _holds_experts(name, experts):
+        if is_inside or not _holds_experts(name, copies[0]):
             continue
-        report[name] = _switch(modules[name.rpartition(".")[0]], experts)
+        for experts in copies:
+            report[name] = _switch(modules[name.rpartition(".")[0]], experts)
         for wrapper in [] if report[name].startswith("untouched") else wrappers:
             from tokenyard.hf import _peft
 

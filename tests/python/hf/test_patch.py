@@ -1,6 +1,7 @@
 """hf.patch, with PEFT's own code as the reference."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import peft
@@ -14,6 +15,7 @@ import tokenyard as ty
 from helpers import DEVICES, assert_close
 from test_load import eager, save_dense, stacks
 from tiny_models import forward
+from tokenyard.hf import _forward
 
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 
@@ -90,11 +92,9 @@ def test_switching_disabling_and_merging_behave_as_in_peft():
 
 def test_an_adapter_trained_on_packed_experts_loads_without_tokenyard(tmp_path):
     ours = adapted(
-        ty.hf.load(save_dense(tmp_path / "base"), quantize="int4", dtype=torch.float32), config()
+        ty.hf.load(save_dense(tmp_path / "base"), quantize="int4", dtype=torch.float32),
+        config(target_modules=["q_proj"]),
     )
-    with pytest.raises(TypeError, match=r"hf\.patch"):
-        forward(copy.deepcopy(ours))
-    ty.hf.patch(ours)
     forward(ours).square().mean().backward()
     torch.optim.SGD(ours.parameters(), 0.1).step()
     ours.save_pretrained(tmp_path / "adapter")
@@ -105,13 +105,53 @@ def test_an_adapter_trained_on_packed_experts_loads_without_tokenyard(tmp_path):
         ours, peft.PeftModel.from_pretrained(plain, tmp_path / "adapter", is_trainable=True)
     )
     expected = forward(ours)
-    with pytest.raises(ValueError, match=r"while that is packed.*dequantize"):
-        ours.merge_adapter()
-    assert torch.equal(forward(ours), expected)
+    keys = list(peft.get_peft_model_state_dict(ours))
+    for merge in ours.merge_adapter, ours.merge_and_unload:
+        with pytest.raises(ValueError, match=r"while that is packed.*dequantize"):
+            merge()
+        assert torch.equal(forward(ours), expected)
+        assert list(peft.get_peft_model_state_dict(ours)) == keys
     for experts in tiny_models.experts_modules(ours):
         for name in "gate_up_proj", "down_proj":
             setattr(experts, name, torch.nn.Parameter(getattr(experts, name).dequantize(), False))
     assert_close(forward(ours.merge_and_unload()), expected, 1e-4)
+
+
+def test_adapters_are_added_and_loaded_after_patch(tmp_path):
+    models = pair("qwen3_moe", config())
+    models[1].save_pretrained(tmp_path)
+    for model in models:
+        torch.manual_seed(2)
+        model.add_adapter("added", config(r=3))
+        model.load_adapter(tmp_path, "loaded")
+    for active in "added", "loaded":
+        for model in models:
+            model.set_adapter(active)
+        assert_agree(*models)
+
+
+def test_experts_in_modules_to_save_train_in_full_unless_they_are_packed(tmp_path):
+    saving = config(None, target_modules=["q_proj"], modules_to_save=["experts"])
+    ours, theirs = pair("qwen3_moe", saving)
+    with mock.patch.object(_forward, "expert_mlp", wraps=ty.expert_mlp) as fused:
+        assert_agree(ours, theirs)
+    assert fused.called
+    with pytest.raises(ValueError, match="modules_to_save cannot train packed experts"):
+        adapted(ty.hf.load(save_dense(tmp_path), quantize="int4"), saving)
+
+
+def test_a_thread_may_call_the_model_while_another_is_inside_its_experts():
+    ours, others = pair("qwen3_moe", config())[0].eval(), []
+    expected = forward(ours)
+
+    def call_meanwhile(*arguments):
+        hook.remove()
+        others.append(pool.submit(forward, ours).result())
+
+    with ThreadPoolExecutor(1) as pool:
+        experts = next(m for m in ours.modules() if type(m).__name__ == "Qwen3MoeExperts")
+        hook = experts.register_forward_pre_hook(call_meanwhile)
+        assert torch.equal(forward(ours), expected) and torch.equal(others[0], expected)
 
 
 def test_what_cannot_be_taken_in_factors_runs_pefts_code_and_is_reported():
