@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tokenyard._ops.lost_loss import guarded
 from tokenyard._runtime import checks
 
 
@@ -37,7 +38,7 @@ def balance_loss(scores: Tensor, demand: Tensor, *, mask: Tensor | None = None) 
     checks.like("balance_loss", "demand", demand, scores.shape[-1:], "scores", scores)
     asked = demand.to(flat.dtype)
     shares = asked / asked.sum().clamp(min=torch.finfo(flat.dtype).tiny)
-    return flat.shape[1] * ((flat * shares).sum(1) * token_weights).sum()
+    return guarded(flat.shape[1] * ((flat * shares).sum(1) * token_weights).sum())
 
 
 def _logsumexp(logits: Tensor) -> Tensor:
@@ -59,14 +60,14 @@ def z_loss(logits: Tensor, *, mask: Tensor | None = None) -> Tensor:
     tensor(9.)
     """
     flat, token_weights = _real_tokens("z_loss", "logits", logits, mask)
-    return (_logsumexp(flat).square() * token_weights).sum()
+    return guarded((_logsumexp(flat).square() * token_weights).sum())
 
 
 @torch.no_grad()
 def update_bias_(bias: Tensor, demand: Tensor, rate: float) -> Tensor:
     """Adds `rate * sign(mean(demand) - demand)` to `route`'s bias `[E]` in place, and returns it.
 
-    Keep the bias in float32: in half precision, small steps are lost to rounding.
+    The bias must be float32 or float64, because half precision would round its small steps away.
 
     >>> update_bias_(torch.zeros(3), torch.tensor([1, 2, 3]), 0.5)
     tensor([ 0.5000,  0.0000, -0.5000])
@@ -75,6 +76,11 @@ def update_bias_(bias: Tensor, demand: Tensor, rate: float) -> Tensor:
     checks.tensor(op, "bias", bias)
     if not bias.is_floating_point() or bias.dim() != 1:
         raise ValueError(f"{op}: bias is {checks.describe(bias)}, but must be floats [E]")
+    if bias.element_size() < 4:
+        raise ValueError(
+            f"{op}: bias has dtype {bias.dtype}, which would round its steps away. Keep it in "
+            "float32, which route takes beside logits of any dtype."
+        )
     checks.like(op, "demand", demand, bias.shape, "bias", bias)
     asked = demand.double()  # exact for any count
     return bias.add_(

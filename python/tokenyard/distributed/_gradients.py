@@ -7,53 +7,31 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn import Parameter
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from tokenyard._runtime import checks
-from tokenyard.distributed._shards import is_dtensor
+from tokenyard.distributed._shards import is_dtensor, layers_by_weight
 
 
-class _Divide:
-    __torch_unserializable__ = True  # saving the parameter need not warn of this hook
+class Divisor:
+    """A gradient hook. An expert's gradient is a sum over ranks, where the others are means."""
 
-    def __init__(self, group: Any) -> None:
-        self.group, self.ranks = group, int(group.size())
+    __torch_unserializable__ = True  # Saving the parameter need not warn of this hook.
+
+    def __init__(self, value: float) -> None:
+        self.value = value
 
     def __call__(self, grad: Tensor) -> Tensor:
-        return grad / self.ranks
+        return grad if self.value == 1 else grad / self.value
 
-
-def _split_over(parameter: Tensor) -> Any:
-    """The group that `divide_gradients` was given for it, or None."""
-    hooks = (parameter._backward_hooks or {}).values()
-    return next((hook.group for hook in hooks if isinstance(hook, _Divide)), None)
-
-
-def divide_gradients(parameter: Parameter, group: Any) -> None:
-    """Once, however often the model is wrapped. A frozen parameter may be thawed later."""
-    if group.size() > 1 and _split_over(parameter) is None:
-        was_trained = parameter.requires_grad
-        parameter.requires_grad_().register_hook(_Divide(group))
-        parameter.requires_grad_(was_trained)
-
-
-class _Averaged(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, block: Tensor, ranks: int) -> Tensor:
-        ctx.ranks = ranks
-        return block.view_as(block)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad / ctx.ranks, None
-
-
-def averaged_block(weight: Any) -> Tensor:
-    """This rank's experts in a DTensor. Their gradient, a sum over the ranks, becomes a mean."""
-    block: Tensor = weight.to_local()
-    ranks = weight.device_mesh.size()
-    return _Averaged.apply(block, ranks) if ranks > 1 else block
+    def attach(self, parameter: Tensor) -> None:
+        """A parameter gets one divisor at most. A frozen one gets it too, as it may be thawed."""
+        if not any(
+            isinstance(hook, Divisor) for hook in (parameter._backward_hooks or {}).values()
+        ):
+            was_trained = parameter.requires_grad
+            parameter.requires_grad_().register_hook(self)
+            parameter.requires_grad_(was_trained)
 
 
 @torch.no_grad()
@@ -76,12 +54,13 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
         raise ValueError(f"{op}: max_norm is {max_norm}, but must be at least 0")
     # PyTorch cannot take the norm of tensors on several meshes at once.
     alike: dict[Any, list[Any]] = defaultdict(list)
+    groups = {weight: layer.group for weight, layer in layers_by_weight().items()}
     for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
         checks.tensor(op, "a parameter", parameter)
         grad: Any = parameter.grad
         if grad is not None:
             where = (grad.device_mesh, grad.placements) if is_dtensor(grad) else None
-            alike[where or _split_over(parameter)].append(parameter)
+            alike[where or groups.get(id(parameter))].append(parameter)
 
     norms = []
     for where, members in alike.items():

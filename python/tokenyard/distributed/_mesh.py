@@ -1,6 +1,7 @@
 """Expert parallelism inside FSDP2, on a device mesh."""
 
 import dataclasses
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module, Parameter
 
 from tokenyard._runtime import checks
+from tokenyard.distributed._gradients import Divisor
 from tokenyard.distributed._shards import EXPERT_WEIGHTS, HoldsExperts, is_dtensor
 
 _OP = "distributed.fully_shard"
@@ -71,8 +73,38 @@ def _flat(mesh: Any) -> Any:
     return mesh if mesh.ndim == 1 else mesh._flatten()
 
 
-def _split(layer: Any, mesh: Any, expert_dim: str, options: dict[str, Any]) -> None:
-    """Makes the layer an FSDP2 module of its experts alone."""
+@cache
+def _with_outer_dimension(mesh: Any, group: Any) -> Any:
+    """FSDP2 still casts experts that it does not shard, so it needs a dimension of one rank.
+
+    That makes process groups, so it is done once. `group` tells apart meshes that compare equal.
+    """
+    (name,) = mesh.mesh_dim_names
+    return mesh._unflatten(0, (1, mesh.size()), (f"not_{name}", name))
+
+
+def _follow_divide_factor(owner: Any, layer: Any, divisor: Divisor, shards: int) -> None:
+    """Gives the experts the factor that is set on their layer, or else on the module around it.
+
+    The layer's own FSDP2 never gets a factor. It averages over its `shards`, and `divisor` does the
+    rest. That also avoids PreMulSum, which gloo lacks.
+    """
+    set_for_owner, is_own = owner.set_gradient_divide_factor, False
+
+    def set_on_layer(factor: float) -> None:
+        nonlocal is_own
+        is_own, divisor.value = True, factor / shards
+
+    def set_on_owner(factor: float) -> None:
+        set_for_owner(factor)
+        if not is_own:
+            divisor.value = factor / shards
+
+    layer.set_gradient_divide_factor, owner.set_gradient_divide_factor = set_on_layer, set_on_owner
+
+
+def _split(owner: Module, layer: Any, mesh: Any, expert_dim: str, options: dict[str, Any]) -> None:
+    """Makes the layer an FSDP2 module of its experts alone. `owner` holds its other weights."""
     from torch.distributed import fsdp
     from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -95,13 +127,15 @@ def _split(layer: Any, mesh: Any, expert_dim: str, options: dict[str, Any]) -> N
     if type(options.get("reshard_after_forward")) is int:  # a number of ranks of the whole mesh
         own["reshard_after_forward"] = True
     fsdp.fully_shard(layer, mesh=shards, **own)
+    layer._mesh_divisor = Divisor(experts.size())
+    _follow_divide_factor(owner, layer, layer._mesh_divisor, shards.size())
 
 
 def fully_shard(module: _Modules, *, mesh: Any, expert_dim: str = "ep", **options: Any) -> _Modules:
     """`torch.distributed.fsdp.fully_shard`, which also splits the experts of each `nn.MoE` inside.
 
     Call it on each block and then on the root. Every rank has data of its own, and gradients are
-    those of the mean of the ranks' losses.
+    those of the mean of the ranks' losses. `set_gradient_divide_factor` holds for the experts too.
 
     Args:
         module: a module, or a list of them, whose layers were built without `group`.
@@ -124,8 +158,9 @@ def fully_shard(module: _Modules, *, mesh: Any, expert_dim: str = "ep", **option
     # The outer module goes first, because FSDP2 does not look inside a layer that it has wrapped.
     ignored.update(getattr(layer, key) for layer in layers for key in EXPERT_WEIGHTS)
     fsdp.fully_shard(cast(Module, module), mesh=_flat(mesh), ignored_params=ignored, **options)
-    if layers and mesh.ndim == 1:  # FSDP2 still casts the experts, so it needs a mesh of one rank
-        mesh = mesh._unflatten(0, (1, ranks), (f"not_{expert_dim}", expert_dim))
+    if layers and mesh.ndim == 1:
+        mesh = _with_outer_dimension(mesh, mesh.get_group())
     for layer in layers:
-        _split(layer, mesh, expert_dim, options)
+        owner = next(root for root in roots if layer in root.modules())
+        _split(owner, layer, mesh, expert_dim, options)
     return module

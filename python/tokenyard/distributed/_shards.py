@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch.distributed as dist
 from torch import Tensor
@@ -21,6 +22,26 @@ class HoldsExperts:
     num_experts: int
     _mesh_group: Any = None
     """The ranks that `fully_shard` has split them over instead, as DTensors."""
+    _mesh_divisor: Any = None
+    """On a mesh, this hook divides the gradients of the weights that FSDP2 has gathered."""
+
+
+# A layer's parameters can be replaced at any time, so they are found through their layers.
+_grouped_layers: WeakSet[HoldsExperts] = WeakSet()
+
+
+def remember_grouped(layer: HoldsExperts) -> None:
+    _grouped_layers.add(layer)
+
+
+def layers_by_weight() -> dict[int, HoldsExperts]:
+    """Maps the `id` of each parameter that is split over a group to its layer."""
+    return {
+        id(getattr(layer, name, None)): layer
+        for layer in _grouped_layers
+        if layer.group is not None
+        for name in EXPERT_WEIGHTS
+    }
 
 
 def is_dtensor(value: object) -> bool:
@@ -31,12 +52,7 @@ def is_dtensor(value: object) -> bool:
 
 def split_weights(model: Module) -> Iterator[tuple[str, Parameter, HoldsExperts]]:
     """The parameters that differ between ranks, each with its name and its layer."""
-    owners: dict[int, HoldsExperts] = {
-        id(getattr(layer, name)): layer
-        for layer in model.modules()
-        if isinstance(layer, HoldsExperts) and layer.group is not None
-        for name in EXPERT_WEIGHTS
-    }
+    owners = layers_by_weight()
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if id(parameter) in owners:
             yield name, parameter, owners[id(parameter)]

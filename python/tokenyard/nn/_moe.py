@@ -21,7 +21,7 @@ from tokenyard._ops.route import Score, route
 from tokenyard._runtime import checks
 from tokenyard.distributed import _expert_parallel
 from tokenyard.distributed._exchange import process_group, report_failure
-from tokenyard.distributed._gradients import averaged_block
+from tokenyard.distributed._optimizer import watch_optimizers
 from tokenyard.distributed._shards import (
     EXPERT_WEIGHTS,
     HoldsExperts,
@@ -30,6 +30,7 @@ from tokenyard.distributed._shards import (
     local_part,
     own_block,
     refuse_sharding,
+    remember_grouped,
     watch_for_averaging,
 )
 
@@ -234,10 +235,10 @@ class MoE(torch.nn.Module, HoldsExperts):
         `expert_ids` `[..., k]` replays a routing: they are weighed in place of the router's choice.
         """
         group = self.group
-        experts: tuple[Tensor, Tensor] = self.w_up, self.w_down
+        experts: tuple[Any, Any] = self.w_up, self.w_down
         if self._mesh_group is not None:
             group = self._mesh_group
-            experts = averaged_block(self.w_up), averaged_block(self.w_down)
+            experts = experts[0].to_local(), experts[1].to_local()
         try:
             logits, weights, ids = self._route(x, mask, expert_ids)
             capacity = self._capacity(x)
@@ -330,9 +331,23 @@ class MoE(torch.nn.Module, HoldsExperts):
         """`fully_shard` puts its DTensors in place through here."""
         if name in EXPERT_WEIGHTS and self.group is not None:
             refuse_sharding(name, value, self.group)
-        if name == "group" and value is not None:
-            watch_for_averaging()
+        is_gathered = is_dtensor(value) and value.device_mesh.ndim == 1  # over the experts alone
+        if name in EXPERT_WEIGHTS and self._mesh_divisor and is_gathered:
+            self._mesh_divisor.attach(value)
         super().__setattr__(name, value)
+        if name == "group":
+            self._guard_experts()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._guard_experts()
+
+    def _guard_experts(self) -> None:
+        """Keeps PyTorch from taking this rank's experts for a copy of the other ranks'."""
+        if self.group is not None:
+            remember_grouped(self)
+            watch_for_averaging()
+            watch_optimizers()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MoE":
         """A copy shares the process group."""

@@ -9,8 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -433,6 +435,71 @@ def check_checkpoints(folder):
 
 def test_training_resumes_from_a_checkpoint_at_another_group_size(run, tmp_path):
     run(check_checkpoints, tmp_path)
+
+
+def check_torchs_checkpoints(folder):
+    def start():
+        model = distributed.data_parallel(Model(dist.group.WORLD))
+        return model, torch.optim.AdamW(model.parameters(), 0.01)
+
+    def moments(optimizer):
+        return [optimizer.state[p]["exp_avg"] for p in optimizer.param_groups[0]["params"]]
+
+    batches = list(map(mine, torch.randn(2, 24, H)))
+    saved, through_dcp, through_file = start(), start(), start()
+    train(*saved, batches[:1])
+    dcp.save(dict(zip("mo", get_state_dict(*saved), strict=True)), checkpoint_id=folder / "dcp")
+    state = dict(zip("mo", get_state_dict(*through_dcp), strict=True))
+    dcp.load(state, checkpoint_id=folder / "dcp")
+    set_state_dict(*through_dcp, model_state_dict=state["m"], optim_state_dict=state["o"])
+
+    torch.save([part.state_dict() for part in saved], folder / f"{dist.get_rank()}.pt")
+    own = torch.load(folder / f"{dist.get_rank()}.pt", weights_only=False)
+    for part, part_state in zip(through_file, own, strict=True):
+        part.load_state_dict(part_state)
+    dist.barrier()
+    if dist.get_rank() > 0:
+        with pytest.raises(ValueError, match=r"torch\.save keeps one rank's experts only"):
+            saved[1].load_state_dict(torch.load(folder / "0.pt", weights_only=False)[1])
+
+    for run in saved, through_dcp, through_file:
+        train(*run, batches[1:])
+        for a, b in zip(moments(run[1]), moments(saved[1]), strict=True):
+            assert_close(a, b)
+
+
+def test_torchs_own_recipes_restore_each_ranks_optimizer_state(run, tmp_path):
+    run(check_torchs_checkpoints, tmp_path)
+
+
+def check_drift(capacity_factor):
+    def steps(clip, scaler_type):
+        torch.manual_seed(0)
+        layer = MoE(H, WIDTH, E, K, group=dist.group.WORLD, capacity_factor=capacity_factor)
+        model, optimizer = distributed.data_parallel(layer), torch.optim.SGD(layer.parameters(), 1)
+        scaler = scaler_type(layer.w_up.device.type)
+        for step, x in enumerate(torch.randn(3, 24, H)):
+            optimizer.zero_grad()
+            scaler.scale(model(mine(x))[0].square().sum()).backward()
+            if clip is None and step == 0 and dist.get_rank() == 1:
+                layer.w_up.grad[0, 0, 0] = torch.inf
+            if clip is not None:
+                scaler.unscale_(optimizer)
+                clip(model.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+
+    with pytest.raises(RuntimeError, match=r"tokenyard\.distributed\.clip_grad_norm_"):
+        steps(torch.nn.utils.clip_grad_norm_, ShardedGradScaler)
+    with pytest.raises(RuntimeError, match="ShardedGradScaler"):
+        steps(None, torch.amp.GradScaler)
+    steps(distributed.clip_grad_norm_, torch.amp.GradScaler)
+    steps(None, ShardedGradScaler)
+
+
+@pytest.mark.parametrize("capacity_factor", [None, 2.0])
+def test_steps_that_let_the_routers_drift_are_refused_with_the_fix(run, capacity_factor):
+    run(check_drift, capacity_factor, sizes=(2,))
 
 
 def check_compiled_and_autocast():

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
 from helpers import DATA, assert_close
 from tokenyard import distributed
@@ -144,6 +144,35 @@ def check_feature(feature):
 @pytest.mark.parametrize("feature", ["checkpointing", "accumulation", "frozen", "kept", "compile"])
 def test_gradients_are_right_with(run, feature):
     run(check_feature, feature)
+
+
+def check_divide_factor(names, factor, sets_layers):
+    ours, plain = shard(build(), names), build()
+    for module in ours.modules() if sets_layers else ours:
+        if isinstance(module, FSDPModule):
+            module.set_gradient_divide_factor(factor)
+            module.set_force_sum_reduction_for_comms(True)  # which gloo needs
+    backward(ours, [batches()[dist.get_rank()]])
+    (sum(plain(x).square().sum() for x in batches()) / factor).backward()
+    assert_same_gradients(ours, plain)
+
+
+@pytest.mark.parametrize("names", ["dp ep", "ep"])
+@pytest.mark.parametrize("factor, sets_layers", [(1.0, True), (3.0, True), (3.0, False)])
+def test_the_experts_follow_fsdps_divide_factor(run, names, factor, sets_layers):
+    run(check_divide_factor, names, factor, sets_layers, sizes=(2, 4))
+
+
+def check_process_groups():
+    for names in "ep", "a b ep":
+        shard(build(), names)
+        count = dist.get_pg_count()
+        shard(build(), names)
+        assert dist.get_pg_count() == count
+
+
+def test_more_blocks_make_no_more_process_groups(run):
+    run(check_process_groups)
 
 
 def check_mixed_precision():
