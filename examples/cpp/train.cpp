@@ -51,11 +51,9 @@ int main() try {
   w_up.draw(source, 0.25F);
   w_down.draw(source, 0.1F);
 
-  const ty::Experts experts{.count = kExperts,
-                            .up = {.weight = w_up.first(), .expert_stride = 2 * kWidth * kHidden},
-                            .down = {.weight = w_down.first(), .expert_stride = kWidth * kHidden}};
-  const ty::ExpertGradients gradients{.up = {grad_up.first(), experts.up.expert_stride},
-                                      .down = {grad_down.first(), experts.down.expert_stride}};
+  const ty::Experts experts{
+      .count = kExperts, .up = {.weight = w_up.first()}, .down = {.weight = w_down.first()}};
+  const ty::ExpertGradients gradients{.up = {grad_up.first()}, .down = {grad_down.first()}};
   std::vector<std::byte> saved(ty::expert_mlp_saved_bytes(kRows, experts));
   std::vector<std::byte> scratch(
       std::max({ty::plan_scratch_bytes(device, kTokens, kChoices, kExperts),

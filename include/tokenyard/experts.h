@@ -23,7 +23,7 @@ struct ExpertLinear {
   /// Expert 0's weight: [out, in], or [in, out] if `transposed`.
   ConstMatrix weight;
   /// Elements from one expert's weight to the next.
-  int64_t expert_stride = 0;
+  int64_t expert_stride = kDense;
   bool transposed = false;
   /// [E, out]
   std::optional<ConstMatrix> bias = std::nullopt;
@@ -68,7 +68,7 @@ struct LinearGradients {
   /// Expert 0's, shaped like its weight.
   std::optional<Matrix> weight = std::nullopt;
   /// Elements from one expert's to the next.
-  int64_t expert_stride = 0;
+  int64_t expert_stride = kDense;
   /// [E, out]
   std::optional<Matrix> bias = std::nullopt;
   /// Shaped like the factors, in any float dtype. No two elements may share memory.

@@ -14,8 +14,8 @@ struct FactorView {
   DType dtype = DType::kFloat32;
   int64_t rows = 0;
   int64_t cols = 0;
-  int64_t expert_stride = 0;
-  int64_t row_stride = 0;
+  int64_t expert_stride = kDense;
+  int64_t row_stride = kDense;
   int64_t col_stride = 1;
 };
 

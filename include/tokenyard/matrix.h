@@ -9,6 +9,10 @@ namespace tokenyard {
 /// kByte stands for any other type: count its columns and stride in bytes.
 enum class DType : uint8_t { kByte, kInt32, kInt64, kFloat16, kBFloat16, kFloat32, kFloat64 };
 
+/// As a stride, this says that rows or experts follow each other without a gap. A stride of 0 makes
+/// them all the same one.
+constexpr int64_t kDense = INT64_MIN;
+
 /// Element (r, c) lies `r * stride + c` elements after `data`.
 template <class Void>
 struct MatrixView {

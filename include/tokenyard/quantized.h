@@ -28,7 +28,7 @@ struct QuantizedWeight {
   /// Expert 0's bytes: [out, in], or [out, in / 2] with the low nibble first.
   ConstMatrix codes;
   /// Bytes from one expert's codes to the next.
-  int64_t expert_stride = 0;
+  int64_t expert_stride = kDense;
   /// [E * blocks down, blocks across]. Bytes are e8m0: 2^(byte - 127), and NaN for 255.
   ConstMatrix scales;
   /// For int4, bytes with the shape and stride of `scales`, whose low nibbles are the zeros.

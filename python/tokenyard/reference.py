@@ -257,23 +257,34 @@ def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) 
 
     if format == "fp8":
         scales = over(size, 448).clamp(min=tiny)
-        scaled = values / _per_value(scales, block, values.shape)
-        codes = scaled.clamp(-448, 448).to(torch.float8_e4m3fn)
-        return QuantizedWeight(format, codes, scales, block=block)
-    if format == "mxfp4":
+    elif format == "mxfp4":
         mantissa, exponent = over(size.double().clamp(min=tiny), 7).frexp()
         scales = ((exponent - (mantissa == 0.5).int()).clamp(-126, 125) + 127).to(torch.uint8)
-        scaled = values / _per_value(scales.view(torch.float8_e8m0fnu).float(), block, values.shape)
-        even_first = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7], device=values.device)
-        distances = (scaled.abs()[..., None] - values.new_tensor(_E2M1)[even_first]).abs()
-        nibbles = (even_first[distances.argmin(-1)] + 8 * scaled.signbit()).to(torch.uint8)
     else:
         scales = (over(high, 15) + over(low, 15)).clamp(min=tiny).bfloat16()
         zeros = (low / scales).round().clamp(0, 15).to(torch.uint8)
-        scaled = (values / _per_value(scales, block, values.shape)).round()
-        nibbles = (scaled + _per_value(zeros, block, values.shape)).clamp(0, 15).to(torch.uint8)
-    codes = nibbles[..., ::2] | nibbles[..., 1::2] << 4
-    return QuantizedWeight(format, codes, scales, zeros, block=block)
+
+    def nearest(scaled: Tensor) -> QuantizedWeight:
+        if format == "fp8":
+            codes = scaled.clamp(-448, 448).to(torch.float8_e4m3fn)
+            return QuantizedWeight(format, codes, scales, block=block)
+        if zeros is None:
+            even_first = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7], device=values.device)
+            distances = (scaled.abs()[..., None] - values.new_tensor(_E2M1)[even_first]).abs()
+            nibbles = even_first[distances.argmin(-1)] + 8 * scaled.signbit()
+        else:
+            nibbles = (scaled.round() + _per_value(zeros, block, values.shape)).clamp(0, 15)
+        codes = (nibbles[..., ::2] + 16 * nibbles[..., 1::2]).to(torch.uint8)
+        return QuantizedWeight(format, codes, scales, zeros, block=block)
+
+    factors = scales.view(torch.float8_e8m0fnu) if format == "mxfp4" else scales
+    scaled = values / _per_value(factors.float(), block, values.shape)
+    # A value whose nearest code would overflow the weight's dtype takes the next one towards zero.
+    while (
+        overflows := dequantize(nearest(scaled), weight.dtype).isinf() & values.isfinite()
+    ).any():
+        scaled = torch.where(overflows, scaled * 0.96875, scaled)
+    return nearest(scaled)
 
 
 def grouped_linear(rows: Tensor, weight: Tensor, plan: Plan, bias: Tensor | None = None) -> Tensor:

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <mutex>
 #include <numeric>
 #include <string>
 #include <utility>
@@ -50,6 +51,35 @@ void* current_stream(int32_t device_index) {
   TORCH_ERROR_CODE_CHECK(getter(device_index, &stream));
   return stream;
 }
+
+/// Silences torch's log while it lives. Older releases log each error of their C interface with a
+/// C++ trace, and a search for the largest batch runs out of memory many times on purpose.
+class QuietLog {
+ public:
+  QuietLog() {
+    const std::scoped_lock lock(mutex_);
+    if (holders_++ == 0 && level() != nullptr) usual_level_ = std::exchange(*level(), kFatal);
+  }
+  ~QuietLog() {
+    const std::scoped_lock lock(mutex_);
+    if (--holders_ == 0 && level() != nullptr) *level() = usual_level_;
+  }
+  QuietLog(const QuietLog&) = delete;
+  QuietLog& operator=(const QuietLog&) = delete;
+
+ private:
+  static constexpr int kFatal = 3;
+
+  /// The flag is not part of the stable ABI, so it is looked up, and may be missing.
+  static int* level() {
+    static auto* const flag = static_cast<int*>(dlsym(RTLD_DEFAULT, "FLAGS_caffe2_log_level"));
+    return flag;
+  }
+
+  static inline std::mutex mutex_;
+  static inline int holders_ = 0;
+  static inline int usual_level_ = 0;
+};
 
 void on_torch_threads(int64_t count, int64_t grain, const RangeBody& body) {
   torch::stable::parallel_for(0, count, grain, body);
@@ -185,10 +215,13 @@ ConstMatrix Call::view(Name name, const Tensor& tensor, size_t trailing) {
   if (stride && is_aligned && (cols == 1 || strides.back() == 1)) {
     return make_matrix(data, dtype, rows, cols, *stride);
   }
-  Output copy = empty(sizes, dtype);
-  torch::stable::copy_(copy.tensor, tensor);
-  temporaries_.push_back(copy.tensor);
-  return make_matrix(copy.matrix.data, dtype, rows, cols, cols);
+  return make_matrix(dense_copy(tensor), dtype, rows, cols, cols);
+}
+
+void* Call::dense_copy(const Tensor& tensor) {
+  Output copy = empty(shape_of(tensor), dtype_of(tensor));
+  temporaries_.push_back(torch::stable::copy_(copy.tensor, tensor));
+  return copy.matrix.data;
 }
 
 void Call::expect_kind(Name name, const Tensor& tensor, bool floating) const {
@@ -232,10 +265,7 @@ ExpertLinear Call::stacked(Name name, const Tensor& tensor) {
     return {{tensor.const_data_ptr(), type, sizes[1], sizes[2], strides[1]}, strides[0]};
   if (strides[1] == 1)
     return {{tensor.const_data_ptr(), type, sizes[2], sizes[1], strides[2]}, strides[0], true};
-  Output dense = empty(sizes, dtype_of(tensor));
-  torch::stable::copy_(dense.tensor, tensor);
-  temporaries_.push_back(dense.tensor);
-  return {{dense.matrix.data, type, sizes[1], sizes[2]}, sizes[1] * sizes[2]};
+  return {{dense_copy(tensor), type, sizes[1], sizes[2]}};
 }
 
 ConstFactor Call::factor(Name name, const Tensor& tensor) const {
@@ -279,9 +309,7 @@ std::span<int32_t> Call::array(Name name, const Tensor& tensor) {
     fail(name, " has dtype ", torch::headeronly::toString(tensor.scalar_type()),
          ", but must be int32");
   }
-  if (values.rows > 1 && values.stride != values.cols) {
-    values.data = temporaries_.emplace_back(torch::stable::contiguous(tensor)).const_data_ptr();
-  }
+  if (values.rows > 1 && values.stride != values.cols) values.data = dense_copy(tensor);
   return {static_cast<int32_t*>(const_cast<void*>(values.data)),
           static_cast<size_t>(values.rows * values.cols)};
 }
@@ -308,7 +336,8 @@ Output Call::empty(Shape shape, int32_t dtype) const {
     }
   }
   AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), dtype, device_type_,
+  if (const QuietLog quiet;
+      aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), dtype, device_type_,
                                device_index_, &handle) != AOTI_TORCH_SUCCESS) {
     if (is_cuda()) detail::check_cuda_is_usable();  // torch does not say why it failed
     throw std::runtime_error("OutOfMemoryError: " +
@@ -323,6 +352,8 @@ Output Call::empty(Shape shape, int32_t dtype) const {
 
 Tensor Call::converted(const Tensor& tensor, torch::headeronly::ScalarType dtype) const {
   if (tensor.scalar_type() == dtype) return tensor;
+  if (tensor.dim() == 3 && tensor.stride(1) == 1 && tensor.stride(2) != 1)
+    return torch::stable::transpose(converted(torch::stable::transpose(tensor, 1, 2), dtype), 1, 2);
   Output copy = empty(shape_of(tensor),
                       torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype)));
   torch::stable::copy_(copy.tensor, tensor);

@@ -100,6 +100,7 @@ class Call {
   void expect_shape(Name name, const Tensor& tensor, Shape expected, Name what) const;
 
   [[nodiscard]] Output empty(Shape shape, int32_t dtype) const;
+  /// A transposed stack stays transposed, as under `Tensor.to`, so that it takes the same kernel.
   [[nodiscard]] Tensor converted(const Tensor& tensor, torch::headeronly::ScalarType dtype) const;
   Scratch scratch(size_t bytes);
 
@@ -107,6 +108,8 @@ class Call {
   [[nodiscard]] bool is_cuda() const { return std::holds_alternative<Cuda>(device_); }
   void check_tensor(Name name, const Tensor& tensor) const;
   ConstMatrix view(Name name, const Tensor& tensor, size_t trailing);
+  /// Returns the data of a contiguous copy, which lives as long as the call.
+  void* dense_copy(const Tensor& tensor);
   void expect_kind(Name name, const Tensor& tensor, bool floating) const;
 
   Name op_;

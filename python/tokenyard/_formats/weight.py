@@ -40,8 +40,7 @@ class _Facts(NamedTuple):
 def _unsupported(use: str) -> TypeError:
     return TypeError(
         f"a QuantizedWeight does not support {use}. It is frozen, and only tokenyard's expert "
-        "layer multiplies it. Call .dequantize(dtype) for a plain tensor, or "
-        "tokenyard.hf.patch(model) if PEFT has asked for this."
+        "layer multiplies it. Call .dequantize(dtype) for a plain tensor."
     )
 
 
@@ -120,6 +119,31 @@ class QuantizedWeight(Tensor):
 
     __radd__ = __iadd__ = __sub__ = __rsub__ = __isub__ = __add__
     __mul__ = __rmul__ = __imul__ = __truediv__ = __matmul__ = __rmatmul__ = __add__
+
+    def share_memory_(self) -> "QuantizedWeight":
+        """The weight has no storage of its own, so this shares its parts."""
+        for part in self._parts():
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(part.is_shared() for part in self._parts())
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """Tensor's own setter would take the other's shape and device, and keep the old codes."""
+        if not isinstance(other, QuantizedWeight):
+            raise _unsupported("taking a plain tensor's data")
+        torch._C.TensorBase.data.__set__(self, other)  # type: ignore[attr-defined]
+        self.format, self.block, _, self._is_transposed = other._facts()
+        self.codes, self.scales, self.zeros = other.codes, other.scales, other.zeros
+
+    def _parts(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self.__tensor_flatten__()[0]]
 
     def _facts(self) -> _Facts:
         return _Facts(self.format, self.block, self.dtype, self._is_transposed)
@@ -213,8 +237,8 @@ def _copied(weight: QuantizedWeight, other: Tensor, non_blocking: bool = False) 
 
     if layout(weight) != layout(other):
         raise ValueError(f"cannot copy {other!r} into {weight!r}, which is packed otherwise")
-    for name in weight.__tensor_flatten__()[0]:
-        getattr(weight, name).copy_(getattr(other, name), non_blocking)
+    for part, source in zip(weight._parts(), other._parts(), strict=True):
+        part.copy_(source, non_blocking)
     return weight
 
 
@@ -235,8 +259,9 @@ torch.serialization.add_safe_globals([QuantizedWeight])
 def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) -> QuantizedWeight:
     """Packs `[E, out, in]` floats. Each block gets a scale that fits it, and in int4 a zero.
 
-    Each value then takes its nearest code, the same on every device. It refuses NaN and infinity,
-    and so waits for the device. `format` and `block` are as in `QuantizedWeight`.
+    Each value then takes the nearest code that is finite in the weight's dtype, the same on every
+    device. It refuses NaN and infinity, and so waits for the device.
+    `format` and `block` are as in `QuantizedWeight`.
 
     >>> quantize(torch.randn(4, 16, 64), "mxfp4").codes.shape
     torch.Size([4, 16, 32])

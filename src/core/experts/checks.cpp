@@ -43,7 +43,8 @@ void check_lora(const Check& check, Check::Name name, const LoRA& lora, const Li
 }  // namespace
 
 Linear checked_linear(const Check& check, Check::Name name, Check::Name bias_name,
-                      const ExpertLinear& linear, int64_t num_experts, DType dtype) {
+                      const ExpertLinear& given, int64_t num_experts, DType dtype) {
+  const ExpertLinear linear = with_strides(given);
   check.range("the number of experts", num_experts, 1);
   const ConstMatrix dense =
       linear.packed ? ConstMatrix(nullptr, linear.weight.dtype, 0, 0) : linear.weight;
@@ -72,7 +73,7 @@ CheckedExperts::CheckedExperts(const Check& check, const Experts& experts, DType
       down(checked_linear(check, "w_down", "b_down", experts.down, experts.count, dtype)),
       count(static_cast<int32_t>(experts.count)),
       activation(experts.activation),
-      given(experts) {
+      given{experts.count, with_strides(experts.up), with_strides(experts.down)} {
   const int64_t made = check.range("the expert width", check.width(activation, up.outputs()), 1);
   if (down.inputs() != made || down.outputs() != up.inputs()) {
     check.fail("w_down takes ", down.inputs(), " columns to ", down.outputs(),

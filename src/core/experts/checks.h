@@ -6,6 +6,7 @@
 
 #include "core/check.h"
 #include "core/gemm/job.h"
+#include "core/strides.h"
 #include "tokenyard/experts.h"
 
 namespace tokenyard::detail {
@@ -18,7 +19,7 @@ struct CheckedExperts {
   Linear down;
   int32_t count;
   Activation activation;
-  const Experts& given;
+  Experts given;
 
   CheckedExperts(const Check& check, const Experts& experts, DType dtype);
 

@@ -113,7 +113,7 @@ void decode(const Device& device, ConstMatrix x, ConstMatrix expert_ids, ConstMa
                              .team = layout.team,
                              .counts = layout.counts,
                              .wide = layout.wide,
-                             .lora = experts.up.lora.value_or(LoRA()),
+                             .lora = checked.given.up.lora.value_or(LoRA()),
                              .low = layout.low_up};
   detail::StreamJob down = up;
   down.in = layout.activated;
@@ -122,7 +122,7 @@ void decode(const Device& device, ConstMatrix x, ConstMatrix expert_ids, ConstMa
   down.activation.layout = Activation::Layout::kUngated;
   down.out = layout.results;
   down.is_first = false;
-  down.lora = experts.down.lora.value_or(LoRA());
+  down.lora = checked.given.down.lora.value_or(LoRA());
   down.low = layout.low_down;
   std::visit(
       [&](const auto& on) {

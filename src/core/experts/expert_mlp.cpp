@@ -164,8 +164,10 @@ void expert_mlp(const Device& device, ConstMatrix x, const Plan& plan, ConstMatr
 
 void expert_mlp_backward(const Device& device, ConstMatrix grad, ConstMatrix x, const Plan& plan,
                          ConstMatrix weights, const Experts& experts,
-                         std::span<const std::byte> saved, const ExpertGradients& out,
+                         std::span<const std::byte> saved, const ExpertGradients& wanted,
                          Scratch scratch) {
+  const ExpertGradients out{wanted.x, wanted.weights, detail::with_strides(wanted.up),
+                            detail::with_strides(wanted.down)};
   kCheck.floats("x", x);
   const CheckedExperts checked(kCheck, experts, x.dtype);
   const detail::Routes routes = detail::checked_routes(kCheck, plan, checked.count);

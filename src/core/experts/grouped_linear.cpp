@@ -90,8 +90,9 @@ void grouped_linear(const Device& device, ConstMatrix rows, const Plan& plan,
 
 void grouped_linear_backward(const Device& device, ConstMatrix grad, ConstMatrix rows,
                              const Plan& plan, const ExpertLinear& linear,
-                             std::optional<Matrix> grad_rows, const LinearGradients& grad_linear,
+                             std::optional<Matrix> grad_rows, const LinearGradients& wanted,
                              Scratch scratch) {
+  const LinearGradients grad_linear = detail::with_strides(wanted);
   const Call call(rows, plan, linear);
   kCheck.dtype("grad", grad, rows.dtype);
   kCheck.shape("grad", grad, rows.rows, call.linear.outputs(), "one per output of each row");

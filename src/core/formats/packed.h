@@ -128,8 +128,22 @@ struct QuantizeJob {
     constexpr int kPerByte = 8 / Format::kBits;
     uint32_t byte = 0;
     for (int i = 0; i < kPerByte && scale.factor > 0; ++i)
-      byte |= Format::nearest(value_at(col + i) / scale.factor, scale.zero) << i * Format::kBits;
+      byte |= nearest_finite<Format>(value_at(col + i) / scale.factor, scale) << i * Format::kBits;
     const_cast<uint8_t*>(like.codes_of(0, row))[col / kPerByte] = static_cast<uint8_t>(byte);
+  }
+
+ private:
+  /// Returns the nearest code whose value is finite in the weight's own dtype. Each step towards
+  /// zero is smaller than the gap between any two codes.
+  template <class Format>
+  [[nodiscard]] TOKENYARD_INLINE uint32_t nearest_finite(float scaled, Scale scale) const {
+    const float overflow = weight.dtype == DType::kFloat16    ? 65520
+                           : weight.dtype == DType::kBFloat16 ? 0x1.ffp127F
+                                                              : INFINITY;
+    for (;; scaled *= 0.96875F) {
+      const uint32_t code = Format::nearest(scaled, scale.zero);
+      if (fabsf(Format::value(code, scale.zero) * scale.factor) < overflow) return code;
+    }
   }
 };
 

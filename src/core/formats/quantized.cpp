@@ -6,6 +6,7 @@
 
 #include "core/backend.h"
 #include "core/formats/checks.h"
+#include "core/strides.h"
 #include "tokenyard/detail/formats.h"
 
 namespace tokenyard {
@@ -55,7 +56,8 @@ Packed checked_packed(const Check& check, Check::Name name, const QuantizedWeigh
   });
   check.range("the number of experts", num_experts);
   check.dtype("codes", weight.codes, DType::kByte);
-  check.range("the codes' expert stride", weight.expert_stride, 0, INT64_MAX);
+  const int64_t expert_stride = expert_stride_of(weight.codes, weight.expert_stride);
+  check.range("the codes' expert stride", expert_stride, 0, INT64_MAX);
   Packed packed{
       .is_present = true,
       .format = weight.format,
@@ -63,7 +65,7 @@ Packed checked_packed(const Check& check, Check::Name name, const QuantizedWeigh
       .rows = check.range("the number of outputs", weight.codes.rows, 0, kMaxIndex - 1024),
       .cols = check.range("a row of codes", weight.codes.cols, 0, kMaxIndex / 4) * (8 / bits),
       .codes = weight.codes,
-      .expert_stride = weight.expert_stride,
+      .expert_stride = expert_stride,
       .scales = weight.scales};
   const auto clipped = [&](int64_t block, int32_t size) {
     if (block < 1) fail("block must be at least 1 each way, but has ", block);
@@ -115,8 +117,7 @@ void quantize(const Device& device, ConstMatrix weight, int64_t num_experts, Wei
   first.rows /= num_experts;
   const detail::QuantizeJob job{
       weight,
-      checked_packed(kCheck, "out",
-                     {format, first, first.rows * first.stride, out.scales, out.zeros, block},
+      checked_packed(kCheck, "out", {format, first, kDense, out.scales, out.zeros, block},
                      num_experts),
       out.scales.rows * out.scales.cols};
   if (job.num_blocks == 0) return;

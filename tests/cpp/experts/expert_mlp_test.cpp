@@ -156,7 +156,7 @@ TEST_P(ExpertMlpTest, NamesMisuse) {
   EXPECT_THAT(backward(p.saved.bytes().first(16), {}), is_refused("saved has 16 bytes"));
   EXPECT_THAT(backward(p.saved.bytes(), {.up = p.down.gradients()}),
               is_refused("out.up.weight has shape [4, 4]"));
-  EXPECT_THAT(backward(p.saved.bytes(), {.down = {p.down.gradients().weight}}),
+  EXPECT_THAT(backward(p.saved.bytes(), {.down = {p.down.gradients().weight, 0}}),
               is_refused("out.down.expert_stride is 0"));
   EXPECT_THAT([&] { expert_mlp(device(), p.x, p.plan, p.weights, p.experts(), p.out, {}); },
               is_refused("scratch has 0 bytes"));

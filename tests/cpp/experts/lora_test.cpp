@@ -17,7 +17,8 @@ template <class Void>
 FactorView<Void> factor_of(const Table& table) {
   const Matrix all = table;
   const int64_t rows = all.rows / kExperts;
-  return {all.data, all.dtype, rows, all.cols, rows * all.stride, all.stride};
+  if (all.stride == all.cols) return {all.data, all.dtype, rows, all.cols};
+  return {all.data, all.dtype, rows, all.cols, kDense, all.stride};
 }
 
 /// A weight with float32 factors, and the weight that they act as.

@@ -34,7 +34,7 @@ struct PackedLinear {
         scales(scale_dtype(format), kExperts * blocks(out, block.outputs),
                blocks(in, block.inputs)),
         zeros(DType::kByte, scales.rows(), scales.cols()),
-        packed{format, codes, out * codes.cols(), scales, std::nullopt, block} {
+        packed{format, codes, kDense, scales, std::nullopt, block} {
     packed.codes.rows = out;
     QuantizeOutputs outputs{codes, scales};
     if (format == WeightFormat::kInt4) {

@@ -66,13 +66,13 @@ struct OwnedLinear {
   operator ExpertLinear() const {
     ConstMatrix first = weight;
     first.rows /= count;
-    return {first, first.rows * first.cols, transposed, bias};
+    return {.weight = first, .transposed = transposed, .bias = bias};
   }
 
   [[nodiscard]] LinearGradients gradients() const {
     Matrix first = grad_weight;
     first.rows /= count;
-    return {first, first.rows * first.cols, grad_bias};
+    return {.weight = first, .bias = grad_bias};
   }
 };
 

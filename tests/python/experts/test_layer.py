@@ -163,6 +163,15 @@ def test_a_second_derivative_through_torch_func_raises(name):
         torch.func.grad(lambda w_up: torch.func.grad(loss)(x, w_up).square().sum())(w_up)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_gives_transposed_weights_the_same_bits_with_gradients(device, dtype):
+    x, plan, weights = torch.randn(300, 768), ty.plan(random_ids(300, 2, 1), 2), torch.rand(300, 1)
+    stacks = torch.randn(2, 768, 128).mT / 27, torch.randn(2, 64, 768).mT / 8
+    with torch.autocast(device, dtype):
+        inferred = ty.expert_mlp(x, plan, weights, *stacks)
+        assert torch.equal(ty.expert_mlp(x.requires_grad_(), plan, weights, *stacks), inferred)
+
+
 def test_autocast_keeps_the_dtypes_and_the_residual(device):
     ids, tensors = problem()
 

@@ -112,6 +112,27 @@ def test_it_moves_and_has_views_under_inference_mode(device, made_inside):
             assert torch.equal(view.dequantize(), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_largest_values_stay_finite(device, format, dtype):
+    weight = (torch.finfo(dtype).max * (2 * torch.rand(2, 40, 64) - 1)).to(dtype)
+    weight[:, ::2, 0] = torch.finfo(dtype).max
+    packed = ty.quantize(weight, format)
+    assert (packed.dequantize().double() - weight).abs().max() <= 0.26 * torch.finfo(dtype).max
+    assert_all_equal(parts(packed), parts(reference.quantize(weight, format)))
+
+
+def test_sharing_and_assigning_data_reach_its_parts():
+    weight, other = (ty.quantize(torch.randn(2, 8, 32), name) for name in ("int4", "mxfp4"))
+    module = torch.nn.ParameterList([torch.nn.Parameter(weight, False)])
+    assert not weight.is_shared()
+    assert module.share_memory()[0].is_shared() and module[0].zeros.is_shared()
+    module[0].data = other
+    assert torch.equal(module[0].dequantize(), other.dequantize())
+    with pytest.raises(TypeError, match="plain tensor's data"):
+        weight.data = other.dequantize()
+
+
 def test_codes_stay_where_they_lie():
     codes = torch.zeros(2, 9, 48, dtype=torch.uint8)[:, :8, :32]
     assert QuantizedWeight("int4", codes, torch.ones(2, 8, 2)).codes.data_ptr() == codes.data_ptr()

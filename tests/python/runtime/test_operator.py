@@ -129,9 +129,10 @@ def test_meta_tensors_give_shapes():
         assert ty.dispatch(torch.empty(3, 5, 7), p).shape == (64, 7)
 
 
-def test_running_out_of_memory_is_torchs_error(device):
+def test_running_out_of_memory_is_torchs_error_and_prints_nothing(device, capfd):
     with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
         ty.scatter_combine(torch.empty(0, 2**24), torch.empty(0).int(), None, 2**24)
+    assert capfd.readouterr().err == ""
 
 
 def tensor_places(arguments):
