@@ -4,6 +4,35 @@ file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS cuda/*.cu)
 file(GLOB_RECURSE sm90_sources CONFIGURE_DEPENDS cuda/gemm/sm90/*.cu)
 list(FILTER kernel_sources EXCLUDE REGEX /gemm/sm90/)
 
+# The big kernels are templates, and each instance gets a source file of its own.
+set(format_list ${CMAKE_CURRENT_SOURCE_DIR}/core/formats/list.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${format_list})
+file(READ ${format_list} formats)
+string(REGEX REPLACE ".*using Formats =[ \n]*FormatList<([^>]*)>.*" "\\1" formats "${formats}")
+string(REGEX MATCHALL "[A-Za-z0-9]+" formats "${formats}")
+foreach(format ${formats})
+  list(APPEND packed_instances BFloat16,${format} Half,${format})
+endforeach()
+
+function(add_instances sources header function job)
+  foreach(arguments ${ARGN})
+    string(MAKE_C_IDENTIFIER ${function}_${arguments} name)
+    set(file ${CMAKE_CURRENT_BINARY_DIR}/instances/${name}.cu)
+    file(CONFIGURE OUTPUT ${file} CONTENT "#include \"cuda/gemm/${header}\"
+namespace tokenyard::detail::cuda {
+template void ${function}<${arguments}>(const Cuda&, const ${job}&, Kernel);
+}
+")
+    list(APPEND ${sources} ${file})
+  endforeach()
+  set(${sources} ${${sources}} PARENT_SCOPE)
+endfunction()
+add_instances(kernel_sources portable/kernel.cuh portable_gemm GemmJob BFloat16 Half float double)
+add_instances(kernel_sources stream/kernel.cuh dense_stream StreamJob BFloat16 Half float)
+add_instances(kernel_sources stream/kernel.cuh packed_stream StreamJob ${packed_instances})
+add_instances(sm90_sources sm90/kernel.cuh sm90_gemm GemmJob BFloat16 Half)
+set(kernel_sources ${kernel_sources} PARENT_SCOPE)
+
 # Everything but the CUDA back end. The tests link it with an emulated one too.
 add_library(tokenyard_host OBJECT ${host_sources})
 target_include_directories(tokenyard_host PUBLIC ../include .)

@@ -30,16 +30,14 @@ int main() try {
             {.renormalize = true});
 
   const ty::Experts experts{.count = kExperts,
-                            .up = {.weight = {w_up.data(), DType::kFloat32, kWidth, kHidden},
-                                   .expert_stride = kWidth * kHidden},
-                            .down = {.weight = {w_down.data(), DType::kFloat32, kHidden, kWidth},
-                                     .expert_stride = kWidth * kHidden},
+                            .up = {.weight = {w_up.data(), DType::kFloat32, kWidth, kHidden}},
+                            .down = {.weight = {w_down.data(), DType::kFloat32, kHidden, kWidth}},
                             .activation = {.kind = ty::Activation::Kind::kRelu,
                                            .layout = ty::Activation::Layout::kUngated}};
-  std::vector<std::byte> scratch(ty::decode_scratch_bytes(device, 1, kChoices, experts));
+  std::vector<std::byte> scratch(ty::expert_mlp_scratch_bytes(device, 1, kChoices, experts));
   std::vector<float> y(kHidden);
-  ty::decode(device, {x.data(), DType::kFloat32, 1, kHidden}, id_view, weight_view, experts,
-             {y.data(), DType::kFloat32, 1, kHidden}, scratch);
+  ty::expert_mlp(device, {x.data(), DType::kFloat32, 1, kHidden}, id_view, weight_view, experts,
+                 {y.data(), DType::kFloat32, 1, kHidden}, scratch);
 
   std::cout << "experts " << ids[0] << " and " << ids[1] << " give " << y[0] << ' ' << y[1] << '\n';
   return y == std::vector<float>{3, 10} ? 0 : 1;

@@ -62,6 +62,17 @@ void expert_mlp(const Device& device, ConstMatrix x, const Plan& plan, ConstMatr
                 const Experts& experts, Matrix out, Scratch scratch,
                 const ExpertMlpOptions& options = {});
 
+/// This is the scratch of the `expert_mlp` below, for these shapes on this device.
+size_t expert_mlp_scratch_bytes(const Device& device, int64_t num_tokens, int64_t k,
+                                const Experts& experts);
+
+/// This is the same layer for inference, from `expert_ids` [T, k]. An id out of range is skipped.
+/// It streams the weights as `decode` does where that is quicker, and otherwise makes its own plan,
+/// so a token's last bits may depend on the size of its batch.
+void expert_mlp(const Device& device, ConstMatrix x, ConstMatrix expert_ids, ConstMatrix weights,
+                const Experts& experts, Matrix out, Scratch scratch,
+                std::optional<ConstMatrix> add = std::nullopt);
+
 /// Where an ExpertLinear's gradients go. One that is left out costs nothing. An expert without
 /// rows gets zeros.
 struct LinearGradients {

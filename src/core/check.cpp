@@ -7,27 +7,6 @@
 namespace tokenyard::detail {
 namespace {
 
-/// Empty for a value that is no DType.
-std::string_view name_of(DType dtype) {
-  switch (dtype) {
-    case DType::kByte:
-      return "raw bytes";
-    case DType::kInt32:
-      return "int32";
-    case DType::kInt64:
-      return "int64";
-    case DType::kFloat16:
-      return "float16";
-    case DType::kBFloat16:
-      return "bfloat16";
-    case DType::kFloat32:
-      return "float32";
-    case DType::kFloat64:
-      return "float64";
-  }
-  return "";
-}
-
 uintptr_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
 bool is_empty(const ConstMatrix& matrix) { return matrix.rows == 0 || matrix.cols == 0; }
@@ -39,6 +18,10 @@ uintptr_t solid_bytes(const ConstMatrix& matrix) {
 }
 
 }  // namespace
+
+std::string_view name_of(DType dtype) {
+  return static_cast<int>(dtype) < kNumDTypes ? kDTypes[static_cast<int>(dtype)].name : "";
+}
 
 int32_t Check::range(Name name, int64_t value, int64_t low, int64_t high) const {
   if (value < low || value > high) fail(name, " is ", value, ", but must be ", low, " to ", high);
@@ -75,10 +58,9 @@ void Check::output(Name name, const ConstMatrix& matrix) const {
 
 void Check::floats(Name name, const ConstMatrix& matrix) const {
   input(name, matrix);
-  const DType type = matrix.dtype;
-  if (!is_float(type)) {
-    fail(name, " has dtype ", name_of(type), ", but must be float16, bfloat16, float32 or float64");
-  }
+  const Name type = name_of(matrix.dtype);
+  if (!is_float(matrix.dtype))
+    fail(name, " has dtype ", type, ", but must be float16, bfloat16, float32 or float64");
 }
 
 void Check::integers(Name name, const ConstMatrix& matrix) const {
@@ -101,6 +83,14 @@ void Check::shape(Name name, const ConstMatrix& matrix, int64_t rows, int64_t co
     fail(name, " has shape ", std::array{matrix.rows, matrix.cols}, ", but must be ",
          std::array{rows, cols}, ", ", what);
   }
+}
+
+Matrix Check::result(Name name, const Matrix& out, DType type, int64_t rows, int64_t cols,
+                     Name what) const {
+  output(name, out);
+  dtype(name, out, type);
+  shape(name, out, rows, cols, what);
+  return out;
 }
 
 // Views with gaps may interleave without touching, so only certain overlap is refused.
@@ -130,7 +120,7 @@ int64_t Check::width(const Activation& activation, int64_t up_width) const {
   return up_width / 2;
 }
 
-Routes Check::routes(const Plan& plan) const {
+RowMap Check::row_map(const Plan& plan) const {
   array("plan.rows", plan.rows, slots(plan.num_tokens, plan.k));
   const int32_t num_rows = range("the number of rows", std::ssize(plan.sources));
   array("plan.sources", plan.sources, num_rows);

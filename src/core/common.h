@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include "core/inline.h"
@@ -35,52 +36,42 @@ TOKENYARD_INLINE constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
-// A switch over an enum names every case and has no default, so that the build fails on a new one.
-
-constexpr int kNumDTypes = static_cast<int>(DType::kFloat64) + 1;
-
-constexpr uint32_t bytes_of(DType dtype) {
-  switch (dtype) {
-    case DType::kByte:
-      return 1;
-    case DType::kFloat16:
-    case DType::kBFloat16:
-      return 2;
-    case DType::kInt32:
-    case DType::kFloat32:
-      return 4;
-    case DType::kInt64:
-    case DType::kFloat64:
-      return 8;
-  }
-  return 0;
+template <class To, class From>
+TOKENYARD_INLINE To bits_as(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
 }
+TOKENYARD_INLINE float float_from_bits(uint32_t bits) { return bits_as<float>(bits); }
+TOKENYARD_INLINE uint32_t bits_of_float(float value) { return bits_as<uint32_t>(value); }
 
-/// Four bits for each dtype, which a kernel looks up without a branch.
-constexpr uint32_t kDTypeSizes = [] {
-  uint32_t sizes = 0;
-  for (int i = 0; i < kNumDTypes; ++i) sizes |= bytes_of(static_cast<DType>(i)) << 4 * i;
-  return sizes;
+struct DTypeInfo {
+  const char* name;  // This is PyTorch's.
+  uint32_t bytes;
+  bool is_float;
+};
+
+/// These are in the order of DType.
+constexpr DTypeInfo kDTypes[] = {{"uint8", 1, false},  {"int32", 4, false},   {"int64", 8, false},
+                                 {"float16", 2, true}, {"bfloat16", 2, true}, {"float32", 4, true},
+                                 {"float64", 8, true}};
+constexpr int kNumDTypes = static_cast<int>(DType::kFloat64) + 1;
+static_assert(sizeof(kDTypes) == kNumDTypes * sizeof(DTypeInfo));
+
+/// These hold four bits for each dtype, which a kernel looks up without a branch.
+template <auto Field>
+constexpr uint32_t kDTypeFields = [] {
+  uint32_t bits = 0;
+  for (int i = 0; i < kNumDTypes; ++i) bits |= uint32_t{kDTypes[i].*Field} << 4 * i;
+  return bits;
 }();
-static_assert(bytes_of(static_cast<DType>(kNumDTypes)) == 0, "kNumDTypes leaves a dtype out");
 
 TOKENYARD_INLINE constexpr int64_t size_of(DType dtype) {
-  return kDTypeSizes >> 4 * static_cast<int>(dtype) & 15;
+  return kDTypeFields<&DTypeInfo::bytes> >> 4 * static_cast<int>(dtype) & 15;
 }
 
 constexpr bool is_float(DType dtype) {
-  switch (dtype) {
-    case DType::kFloat16:
-    case DType::kBFloat16:
-    case DType::kFloat32:
-    case DType::kFloat64:
-      return true;
-    case DType::kByte:
-    case DType::kInt32:
-    case DType::kInt64:
-      break;
-  }
-  return false;
+  return (kDTypeFields<&DTypeInfo::is_float> >> 4 * static_cast<int>(dtype) & 1) != 0;
 }
 
 /// The dtype in which values of a float dtype are summed.

@@ -1,9 +1,6 @@
 // Floats as unsigned keys in the same order, with NaN lowest and both zeros equal.
 #pragma once
 
-#include <cstdint>
-#include <cstring>
-
 #include "core/common.h"
 
 namespace tokenyard::detail {
@@ -11,13 +8,6 @@ namespace tokenyard::detail {
 /// Below every float's key, NaN's included.
 constexpr uint32_t kExcludedKey = 0;
 constexpr uint32_t kNanKey = 1;
-
-template <class To, class From>
-TOKENYARD_INLINE To bits_as(From from) {
-  To to;
-  memcpy(&to, &from, sizeof(To));
-  return to;
-}
 
 template <class Key, class Float>
 TOKENYARD_INLINE Key key_with_bits(Float value) {

@@ -1,41 +1,47 @@
 // The passes that python/tokenyard/_experts/grouped_mm.py puts around PyTorch's GEMMs.
 #include "tokenyard/detail/activate.h"
 
-#include <array>
-#include <tuple>
-
-#include "activation.h"
+#include "arguments.h"
 #include "operators.h"
 #include "plans.h"
 
 namespace tokenyard::binding {
 namespace {
 
-Tensor activate_op(const Tensor& pre, const Tensor& weights, const Tensor& plan_rows,
-                   const Tensor& sources, int64_t kind, int64_t layout, double alpha, double limit,
-                   double up_offset) {
-  Call call("expert_mlp", "the rows", pre);
-  const ConstMatrix values = call.floats("the rows", pre);
-  const Activation activation = activation_of(kind, layout, alpha, limit, up_offset);
-  const int64_t width = values.cols / (activation.layout == Activation::Layout::kUngated ? 1 : 2);
-  const Output out = call.empty(std::array{values.rows, width}, dtype_of(pre));
-  detail::activate(call.device(), values, plan_view(call, plan_rows, sources),
-                   call.floats("weights", weights), activation, out.matrix);
+struct ActivateArguments {
+  Tensor pre;
+  Tensor weights;
+  Tensor plan_rows;
+  Tensor sources;
+  ActivationArguments activation;
+
+  void visit(auto&& field) {
+    field("pre", pre), field("weights", weights), field("plan_rows", plan_rows),
+        field("sources", sources);
+    activation.visit(field);
+  }
+};
+
+std::tuple<Tensor> activate_op(ActivateArguments& given) {
+  Call call("expert_mlp", "the rows", given.pre);
+  const ConstMatrix pre = call.floats("the rows", given.pre);
+  const Activation activation = given.activation.view();
+  const int64_t width = pre.cols / (activation.layout == Activation::Layout::kUngated ? 1 : 2);
+  const Output out = call.empty(std::array{pre.rows, width}, dtype_of(given.pre));
+  detail::activate(call.device(), pre, plan_view(call, given.plan_rows, given.sources),
+                   call.floats("weights", given.weights), activation, out.matrix);
   return out.tensor;
 }
 
-std::tuple<Tensor, Tensor> activate_backward_op(const Tensor& grad, const Tensor& pre,
-                                                const Tensor& weights, const Tensor& plan_rows,
-                                                const Tensor& sources, int64_t kind, int64_t layout,
-                                                double alpha, double limit, double up_offset) {
-  Call call("expert_mlp", "the rows", pre);
-  const ConstMatrix values = call.floats("the rows", pre);
-  const ConstMatrix scales = call.floats("weights", weights);
-  const Output grad_pre = call.empty(shape_of(pre), dtype_of(pre));
-  const Output grad_weights = call.empty(shape_of(weights), dtype_of(weights));
-  detail::activate_backward(
-      call.device(), call.floats("grad", grad), values, plan_view(call, plan_rows, sources), scales,
-      activation_of(kind, layout, alpha, limit, up_offset), grad_pre.matrix, grad_weights.matrix);
+std::tuple<Tensor, Tensor> activate_backward_op(ActivateArguments& given, const Tensor& grad) {
+  Call call("expert_mlp", "the rows", given.pre);
+  const ConstMatrix pre = call.floats("the rows", given.pre);
+  const ConstMatrix weights = call.floats("weights", given.weights);
+  const Output grad_pre = call.empty(shape_of(given.pre), dtype_of(given.pre));
+  const Output grad_weights = call.empty(shape_of(given.weights), dtype_of(given.weights));
+  detail::activate_backward(call.device(), call.floats("grad", grad), pre,
+                            plan_view(call, given.plan_rows, given.sources), weights,
+                            given.activation.view(), grad_pre.matrix, grad_weights.matrix);
   return {grad_pre.tensor, grad_weights.tensor};
 }
 
@@ -51,13 +57,10 @@ void zero_empty_experts_op(const Tensor& per_expert, const Tensor& offsets) {
 
 }  // namespace
 
-#define TOKENYARD_ROWS \
-  "Tensor pre, Tensor weights, Tensor plan_rows, Tensor sources, " TOKENYARD_ACTIVATION
-
 STABLE_TORCH_LIBRARY_FRAGMENT(tokenyard, library) {
-  define(library, {{"activate", "(" TOKENYARD_ROWS ") -> Tensor", boxed<activate_op>},
-                   {"activate_backward", "(Tensor grad, " TOKENYARD_ROWS ") -> (Tensor, Tensor)",
-                    boxed<activate_backward_op>},
+  define(library, {record_operator<activate_op, ActivateArguments>("activate", ") -> Tensor"),
+                   record_operator<activate_backward_op, ActivateArguments>(
+                       "activate_backward", ", Tensor grad) -> (Tensor, Tensor)"),
                    {"zero_empty_experts", "(Tensor(a!) per_expert, Tensor offsets) -> ()",
                     boxed<zero_empty_experts_op>}});
 }

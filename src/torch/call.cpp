@@ -3,16 +3,10 @@
 #include <dlfcn.h>
 #include <torch/csrc/stable/ops.h>
 
-#include <algorithm>
-#include <array>
-#include <functional>
 #include <mutex>
-#include <numeric>
-#include <string>
 #include <utility>
 
 #include "tokenyard/detail/cuda_status.h"
-#include "tokenyard/detail/formats.h"
 
 namespace tokenyard::binding {
 namespace {
@@ -87,91 +81,8 @@ void on_torch_threads(int64_t count, int64_t grain, const RangeBody& body) {
 
 }  // namespace
 
-DType library_dtype(int32_t dtype) {
-  static const std::array<std::pair<int32_t, DType>, 6> known = {{
-      {aoti_torch_dtype_bfloat16(), DType::kBFloat16},
-      {aoti_torch_dtype_int32(), DType::kInt32},
-      {aoti_torch_dtype_float32(), DType::kFloat32},
-      {aoti_torch_dtype_int64(), DType::kInt64},
-      {aoti_torch_dtype_float16(), DType::kFloat16},
-      {aoti_torch_dtype_float64(), DType::kFloat64},
-  }};
-  for (const auto& [theirs, ours] : known) {
-    if (theirs == dtype) return ours;
-  }
-  return DType::kByte;
-}
-
-DType library_dtype(torch::headeronly::ScalarType dtype) {
-  return library_dtype(torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype)));
-}
-
-bool has_integers(const Tensor& tensor) {
-  const DType type = library_dtype(dtype_of(tensor));
-  return type == DType::kInt32 || type == DType::kInt64;
-}
-
-bool has_floats(const Tensor& tensor) {
-  return library_dtype(dtype_of(tensor)) != DType::kByte && !has_integers(tensor);
-}
-
-std::pair<int32_t, int32_t> device_of(const Tensor& tensor) {
-  std::pair<int32_t, int32_t> device;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device.first));
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(tensor.get(), &device.second));
-  return device;
-}
-
-std::string device_name(std::pair<int32_t, int32_t> device) {
-  if (device.first == aoti_torch_device_type_cuda()) return "cuda:" + std::to_string(device.second);
-  if (device.first == aoti_torch_device_type_meta()) return "meta";
-  return device.first == aoti_torch_device_type_cpu() ? "cpu"
-                                                      : "a device that is neither cpu nor cuda";
-}
-
-bool have_same_tokens(const Tensor& a, const Tensor& b) {
-  const Shape first = leading(shape_of(a));
-  const Shape second = leading(shape_of(b));
-  const bool one_is_flat = first.size() <= 1 || second.size() <= 1;
-  return one_is_flat ? count_of(first) == count_of(second) : std::ranges::equal(first, second);
-}
-
-Shape shape_of(const Tensor& tensor) {
-  const auto sizes = tensor.sizes();
-  return {sizes.data(), sizes.size()};
-}
-
-Shape leading(Shape shape) { return shape.first(shape.empty() ? 0 : shape.size() - 1); }
-
-int64_t count_of(Shape shape) {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
-}
-
-std::vector<int64_t> with_last(Shape shape, int64_t last) {
-  std::vector<int64_t> result(shape.begin(), shape.end());
-  result.back() = last;
-  return result;
-}
-
-int32_t dtype_of(const Tensor& tensor) {
-  int32_t dtype = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &dtype));
-  return dtype;
-}
-
-int32_t wide_dtype(DType dtype) {
-  return dtype == DType::kFloat64 ? aoti_torch_dtype_float64() : aoti_torch_dtype_float32();
-}
-
-std::vector<int64_t> WeightTensors::shape() const {
-  const Shape stored = shape_of(data);
-  std::vector<int64_t> sizes(stored.begin(), stored.end());
-  if (is_packed() && !sizes.empty() && !packing.empty())
-    sizes.back() *= detail::codes_per_byte(static_cast<WeightFormat>(packing[0]));
-  return sizes;
-}
-
-Call::Call(Name op, Name first_name, const Tensor& first) : op_(op), first_name_(first_name) {
+Call::Call(Name op, Name first_name, const Tensor& first, bool is_dry)
+    : Check(op), op_(op), first_name_(first_name), is_dry_(is_dry) {
   if (!first.defined()) fail(first_name, " is None, but must be a tensor");
   std::tie(device_type_, device_index_) = device_of(first);
   if (device_type_ == aoti_torch_device_type_cuda()) {
@@ -220,43 +131,23 @@ ConstMatrix Call::view(Name name, const Tensor& tensor, size_t trailing) {
 
 void* Call::dense_copy(const Tensor& tensor) {
   Output copy = empty(shape_of(tensor), dtype_of(tensor));
-  temporaries_.push_back(torch::stable::copy_(copy.tensor, tensor));
+  temporaries_.push_back(is_dry_ ? copy.tensor : torch::stable::copy_(copy.tensor, tensor));
   return copy.matrix.data;
 }
 
-void Call::expect_kind(Name name, const Tensor& tensor, bool floating) const {
-  if (!tensor.defined() || (floating ? has_floats(tensor) : has_integers(tensor))) return;
+const Tensor& Call::of_kind(Name name, const Tensor& tensor, bool floating) const {
+  if (!tensor.defined() || (floating ? has_floats(tensor) : has_integers(tensor))) return tensor;
   fail(name, " has dtype ", torch::headeronly::toString(tensor.scalar_type()), ", but must be ",
        floating ? "float16, bfloat16, float32 or float64" : "int32 or int64");
 }
 
-ConstMatrix Call::matrix(Name name, const Tensor& tensor) { return view(name, tensor, 1); }
-
-ConstMatrix Call::floats(Name name, const Tensor& tensor) {
-  expect_kind(name, tensor, true);
-  return view(name, tensor, 1);
-}
-
-ConstMatrix Call::integers(Name name, const Tensor& tensor) {
-  expect_kind(name, tensor, false);
-  return view(name, tensor, 1);
-}
-
-ConstMatrix Call::float_column(Name name, const Tensor& tensor) {
-  expect_kind(name, tensor, true);
-  expect_dimensions(name, tensor, 1);
-  return view(name, tensor, 0);
-}
-
-ConstMatrix Call::integer_column(Name name, const Tensor& tensor) {
-  expect_kind(name, tensor, false);
-  expect_dimensions(name, tensor, 1);
+ConstMatrix Call::column(Name name, const Tensor& tensor, bool floating) {
+  expect_dimensions(name, of_kind(name, tensor, floating), 1);
   return view(name, tensor, 0);
 }
 
 ExpertLinear Call::stacked(Name name, const Tensor& tensor) {
-  expect_kind(name, tensor, true);
-  expect_dimensions(name, tensor, 3);
+  expect_dimensions(name, of_kind(name, tensor, true), 3);
   check_tensor(name, tensor);
   const Shape sizes = shape_of(tensor);
   const auto strides = tensor.strides();
@@ -269,8 +160,7 @@ ExpertLinear Call::stacked(Name name, const Tensor& tensor) {
 }
 
 ConstFactor Call::factor(Name name, const Tensor& tensor) const {
-  expect_kind(name, tensor, true);
-  expect_dimensions(name, tensor, 3);
+  expect_dimensions(name, of_kind(name, tensor, true), 3);
   check_tensor(name, tensor);
   const auto strides = tensor.strides();
   return {tensor.const_data_ptr(),
@@ -280,27 +170,6 @@ ConstFactor Call::factor(Name name, const Tensor& tensor) const {
           strides[0],
           strides[1],
           strides[2]};
-}
-
-QuantizedWeight Call::packed(Name name, const WeightTensors& weight) {
-  const Tensor& codes = weight.data;
-  expect_dimensions(name, codes, 3);
-  check_tensor(name, codes);
-  if (!weight.scales || weight.packing.size() != 3) fail(name, " lacks its scales or its format");
-  for (const Tensor* part : {&codes, &*weight.scales}) {
-    const bool is_byte = aoti_torch_dtype_element_size(dtype_of(*part)) == 1;
-    if (!is_byte && (part == &codes || !has_floats(*part)))
-      fail(name, " has a part of dtype ", torch::headeronly::toString(part->scalar_type()));
-  }
-  const Shape sizes = shape_of(codes);
-  const auto strides = codes.strides();
-  if (sizes[2] > 1 && strides[2] != 1) fail(name, "'s rows of codes must be dense");
-  return {.format = static_cast<WeightFormat>(weight.packing[0]),
-          .codes = {codes.const_data_ptr(), DType::kByte, sizes[1], sizes[2], strides[1]},
-          .expert_stride = strides[0],
-          .scales = matrix("the scales", *weight.scales),
-          .zeros = weight.zeros ? std::optional(matrix("the zeros", *weight.zeros)) : std::nullopt,
-          .block = {weight.packing[1], weight.packing[2]}};
 }
 
 std::span<int32_t> Call::array(Name name, const Tensor& tensor) {
@@ -328,8 +197,8 @@ void Call::expect_shape(Name name, const Tensor& tensor, Shape expected, Name wh
   }
 }
 
-Output Call::empty(Shape shape, int32_t dtype) const {
-  std::vector<int64_t> strides(shape.size(), 1);
+Output Call::allocate(Shape shape, int32_t dtype, bool has_memory) const {
+  std::vector<int64_t> strides(shape.size(), has_memory ? 1 : 0);
   for (size_t i = shape.size(); i-- > 1;) {
     if (__builtin_mul_overflow(strides[i], std::max<int64_t>(shape[i], 1), &strides[i - 1])) {
       fail("a result of shape ", shape, " is too large");
@@ -350,14 +219,12 @@ Output Call::empty(Shape shape, int32_t dtype) const {
                               shape.back(), shape.back())};
 }
 
-Tensor Call::converted(const Tensor& tensor, torch::headeronly::ScalarType dtype) const {
+Tensor Call::converted(const Tensor& tensor, ScalarType dtype) const {
   if (tensor.scalar_type() == dtype) return tensor;
   if (tensor.dim() == 3 && tensor.stride(1) == 1 && tensor.stride(2) != 1)
     return torch::stable::transpose(converted(torch::stable::transpose(tensor, 1, 2), dtype), 1, 2);
-  Output copy = empty(shape_of(tensor),
-                      torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype)));
-  torch::stable::copy_(copy.tensor, tensor);
-  return copy.tensor;
+  Tensor copy = allocate(shape_of(tensor), dtype_of(dtype), true).tensor;
+  return is_dry_ ? copy : torch::stable::copy_(copy, tensor);
 }
 
 Scratch Call::scratch(size_t bytes) {

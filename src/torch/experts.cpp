@@ -1,359 +1,202 @@
-// expert_mlp and grouped_linear, each as one operator each way.
-#include <torch/csrc/stable/ops.h>
-
-#include <array>
-#include <tuple>
-#include <vector>
-
-#include "activation.h"
-#include "expert_checks.h"
-#include "operators.h"
+// `expert_mlp` is one operator each way. `explain` runs the same code, and launches nothing.
+#include "core/experts/call.h"
+#include "linear.h"
 #include "plans.h"
-#include "tokenyard/detail/layer_path.h"
 
 namespace tokenyard::binding {
 namespace {
 
-using torch::headeronly::ScalarType;
+using detail::LayerCall;
 
-/// `dtype` is that of the rows, which a packed weight's values take.
-ExpertLinear linear_of(Call& call, Name name, const WeightTensors& weight,
-                       const OptionalTensor& bias, DType dtype, bool allow_tf32) {
-  ExpertLinear linear;
-  if (weight.is_packed()) {
-    linear.packed = call.packed(name, weight);
-    linear.weight = {nullptr, dtype, weight.data.size(1), weight.shape()[2]};
-  } else {
-    linear = call.stacked(name, weight.data);
+/// This chooses for a layer of dense weights from its shapes alone.
+detail::Choice choose_dense(const detail::Machine& machine, DType dtype, Shape w_down,
+                            bool is_transposed, const detail::Batch& batch) {
+  const auto linear = [&](int64_t outputs, int64_t inputs) {
+    const detail::Linear plain{.weight = {nullptr, dtype, outputs, inputs}};
+    return is_transposed ? detail::Linear{.weight = {nullptr, dtype, inputs, outputs}}.adjoint()
+                         : plain;
+  };
+  return choose({linear(2 * w_down[2], w_down[1]), linear(w_down[1], w_down[2]),
+                 static_cast<int32_t>(w_down[0])},
+                batch, machine);
+}
+
+/// This converts the tensors that meet in a GEMM. A batch that is streamed leaves float32 weights
+/// as they are, since converting them all would take far longer than reading the few that it needs.
+void apply_autocast(const Call& call, LayerArguments& given, ScalarType dtype, bool trains) {
+  const Tensor& w_down = given.down.weight;
+  const detail::Batch batch{
+      {nullptr, DType::kFloat32, given.weights.numel(), 0}, 1, given.ids.has_value(), {}, trains};
+  if (given.up.weight.scalar_type() == ScalarType::Float &&
+      w_down.scalar_type() == ScalarType::Float &&
+      choose_dense(detail::machine_of(call.device()), DType::kFloat32, shape_of(w_down),
+                   w_down.stride(2) != 1, batch)
+              .path == detail::Path::kStream) {
+    dtype = ScalarType::Float;
   }
-  if (bias) linear.bias = call.floats("the bias", *bias);
-  linear.allow_tf32 = allow_tf32;
-  return linear;
+  given.allow_tf32 = false;
+  given.x = call.converted(given.x, dtype);
+  for (LinearArguments* linear : {&given.up, &given.down}) {
+    if (!linear->is_packed()) linear->weight = call.converted(linear->weight, dtype);
+    if (linear->bias) linear->bias = call.converted(*linear->bias, dtype);
+  }
 }
 
-std::optional<LoRA> lora_of(const Call& call, const LoraTensors& given) {
-  if (!given.a || !given.b) return std::nullopt;
-  return LoRA{call.factor("a", *given.a), call.factor("b", *given.b),
-              static_cast<float>(given.scale)};
+std::span<std::byte> bytes_of(const ConstMatrix& dense) {
+  return {static_cast<std::byte*>(const_cast<void*>(dense.data)),
+          static_cast<size_t>(dense.rows * dense.cols * detail::size_of(dense.dtype))};
 }
 
-Plan plan_of(Call& call, const Routing& routing) {
-  Plan view = plan_view(call, routing.slots, routing.sources.value_or(routing.slots));
-  if (routing.offsets) view.offsets = call.array("plan.offsets", *routing.offsets);
-  return view;
-}
-
-/// Allocates the gradients that a bit each asks for, in the order in which they are requested.
-class Gradients {
+/// This is one call of the layer. It checks the tensors, converts them for autocast, and chooses.
+class LayerViews {
  public:
-  Gradients(const Call& call, int64_t wanted) : call_(call), wanted_(wanted) {}
+  LayerViews(LayerArguments& given, bool trains, std::optional<ScalarType> autocast = {},
+             std::string* log = nullptr)
+      : call("expert_mlp", "x", (check_layer(given, autocast.has_value()), given.x),
+             log != nullptr),
+        given_(given),
+        own_(prepare(trains, autocast, log)) {}
 
-  std::optional<Matrix> like(const OptionalTensor& tensor) {
-    if (!takes_next() || !tensor) return std::nullopt;
-    const Output out = call_.empty(shape_of(*tensor), dtype_of(*tensor));
-    tensors.push_back(out.tensor);
-    return out.matrix;
-  }
-
-  /// A transposed weight's gradient is transposed too.
-  LinearGradients like(const WeightTensors& given, const ExpertLinear& linear) {
-    if (!takes_next()) return {};
-    if (given.is_packed()) call_.fail("a packed weight is frozen, and has no gradient");
-    const Tensor& weight = given.data;
-    const ConstMatrix& one = linear.weight;
-    const Output out =
-        call_.empty(std::array{weight.size(0), one.rows, one.cols}, dtype_of(weight));
-    tensors.push_back(linear.transposed ? torch::stable::transpose(out.tensor, 1, 2) : out.tensor);
-    return {Matrix(out.matrix.data, one.dtype, one.rows, one.cols), one.rows * one.cols};
-  }
-
-  std::optional<Factor> like_factor(const OptionalTensor& tensor) {
-    const std::optional<Matrix> out = like(tensor);
-    if (!out || !tensor) return std::nullopt;
-    const int64_t rows = tensor->size(1);
-    return Factor{out->data, out->dtype, rows, out->cols, rows * out->cols, out->cols};
-  }
-
-  std::vector<Tensor> tensors;
-
- private:
-  bool takes_next() { return (std::exchange(wanted_, wanted_ >> 1) & 1) != 0; }
-
-  const Call& call_;
-  int64_t wanted_;
-};
-
-/// One call of the layer, on checked tensors.
-class Layer {
- public:
-  Layer(const LayerTensors& given, const Activation& activation, bool allow_tf32)
-      : given_(given),
-        call_("expert_mlp", "x", given.x),
-        x_(call_.floats("x", given.x)),
-        weights_(call_.floats("weights", given.weights)),
-        add_(given.add ? std::optional(call_.floats("add", *given.add)) : std::nullopt),
-        experts_{given.w_up.data.size(0),
-                 linear_of(call_, "w_up", given.w_up, given.b_up, x_.dtype, allow_tf32),
-                 linear_of(call_, "w_down", given.w_down, given.b_down, x_.dtype, allow_tf32),
-                 activation} {
-    experts_.up.lora = lora_of(call_, given.lora_up);
-    experts_.down.lora = lora_of(call_, given.lora_down);
-  }
-
-  Tensor infer() {
-    const Device& device = call_.device();
-    if (given_.routing.sources) return forward(plan_of(call_, given_.routing), std::nullopt);
-    if (!prefers_decode(device, weights_.rows, weights_.cols, experts_))
-      return forward(plan_of(call_, make_plan()), std::nullopt);
-    const ConstMatrix ids = call_.integers("routing", given_.routing.slots);
-    const Scratch scratch =
-        call_.scratch(decode_scratch_bytes(device, ids.rows, ids.cols, experts_));
-    const Output out = call_.empty(shape_of(given_.x), dtype_of(given_.x));
-    decode(device, x_, ids, weights_, experts_, out.matrix, scratch, add_);
+  Tensor forward(std::optional<std::span<std::byte>> saved = std::nullopt) {
+    const Scratch scratch = call.scratch(own_.forward_scratch_bytes());
+    const Output out = call.empty(shape_of(given_.x), dtype_of(given_.x));
+    const auto add = given_.add ? std::optional(call.floats("add", *given_.add)) : std::nullopt;
+    own_.forward({call.floats("weights", given_.weights),
+                  out.matrix,
+                  given_.ids ? call.integers("routing", *given_.ids) : ConstMatrix(),
+                  plan_of(call, given_.plan),
+                  {add, saved}},
+                 scratch);
     return out.tensor;
   }
 
-  /// The result, what is saved, and the arrays of the plan, which are empty if one was given.
-  std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> train() {
-    const bool is_given = given_.routing.sources.has_value();
-    const Routing routing = is_given ? given_.routing : make_plan();
-    const Plan plan = plan_of(call_, routing);
-    const Output saved = call_.empty(
-        std::array{std::ssize(plan.sources),
-                   static_cast<int64_t>(expert_mlp_saved_bytes(1, experts_) /
-                                        aoti_torch_dtype_element_size(dtype_of(given_.x)))},
-        dtype_of(given_.x));
-    const auto made = [&](const OptionalTensor& array) {
-      return array && !is_given
-                 ? *array
-                 : call_.empty(std::array{int64_t{0}}, aoti_torch_dtype_int32()).tensor;
-    };
-    return {forward(plan, bytes_of(saved.tensor)), saved.tensor, made(routing.slots),
-            made(routing.sources), made(routing.offsets)};
+  [[nodiscard]] Output new_saved() const {
+    return call.empty(std::array{own_.batch.num_rows(), saved_columns(own_.layer)},
+                      dtype_of(given_.x));
   }
 
-  std::vector<Tensor> backward(const Tensor& grad, const Tensor& saved, int64_t wanted) {
-    const Plan plan = plan_of(call_, given_.routing);
-    call_.floats("the saved rows", saved);
-    const Tensor dense = torch::stable::contiguous(saved);
-    Gradients made(call_, wanted);
-    ExpertGradients out{made.like(given_.x), made.like(given_.weights),
-                        made.like(given_.w_up, experts_.up),
-                        made.like(given_.w_down, experts_.down)};
-    out.up.bias = made.like(given_.b_up);
-    out.down.bias = made.like(given_.b_down);
-    out.up.lora_a = made.like_factor(given_.lora_up.a);
-    out.up.lora_b = made.like_factor(given_.lora_up.b);
-    out.down.lora_a = made.like_factor(given_.lora_down.a);
-    out.down.lora_b = made.like_factor(given_.lora_down.b);
-    const Scratch scratch = call_.scratch(
-        expert_mlp_backward_scratch_bytes(call_.device(), std::ssize(plan.sources), experts_));
-    expert_mlp_backward(call_.device(), call_.floats("grad", grad), x_, plan, weights_, experts_,
-                        bytes_of(dense), out, scratch);
+  std::vector<Tensor> backward(const ConstMatrix& grad, const ConstMatrix& saved,
+                               const std::vector<int64_t>& wanted) {
+    if (saved.stride != saved.cols && saved.rows > 1) call.fail("the saved rows must be dense");
+    Gradients made(call, given_, wanted);
+    const ExpertGradients out{made.of(given_.x), made.of(given_.weights),
+                              made.of(given_.up, experts_.up), made.of(given_.down, experts_.down)};
+    own_.backward({grad, call.floats("weights", given_.weights), plan_of(call, given_.plan),
+                   bytes_of(saved), out},
+                  call.scratch(own_.backward_scratch_bytes()));
     return made.tensors;
   }
 
+  [[nodiscard]] const detail::Choice& choice() const { return own_.choice; }
+
+  Call call;
+
  private:
-  static std::span<std::byte> bytes_of(const Tensor& dense) {
-    return {static_cast<std::byte*>(const_cast<void*>(dense.const_data_ptr())),
-            static_cast<size_t>(dense.numel()) * aoti_torch_dtype_element_size(dtype_of(dense))};
+  /// Backward needs the plan, so a call that trains makes its arrays as tensors.
+  LayerCall prepare(bool trains, std::optional<ScalarType> autocast, std::string* log) {
+    if (autocast) apply_autocast(call, given_, *autocast, trains);
+    const ConstMatrix x = call.floats("x", given_.x);
+    experts_ = {given_.up.weight.size(0),
+                linear_of(call, "w_up", given_.up, x.dtype, given_.allow_tf32),
+                linear_of(call, "w_down", given_.down, x.dtype, given_.allow_tf32),
+                given_.activation.view()};
+    if (trains && given_.ids && !given_.plan.sources) {
+      const auto [rows, sources, counts, offsets, demand] =
+          plan_ids(call, *given_.ids, call.integers("routing", *given_.ids), experts_.count, {});
+      if (log != nullptr) *log += "plan\n";
+      given_.plan = {rows, sources, offsets};
+    }
+    const OptionalTensor& sources = given_.plan.sources;
+    return {{call.device(), log},
+            experts_,
+            {x, shape_of(given_.weights).back(), given_.ids.has_value(),
+             sources ? std::optional(sources->size(0)) : std::nullopt, trains}};
   }
 
-  const Routing& make_plan() {
-    const auto [rows, sources, counts, offsets, demand] =
-        plan_ids(call_, given_.routing.slots, call_.integers("routing", given_.routing.slots),
-                 experts_.count, {});
-    return made_plan_.emplace(Routing{rows, sources, offsets});
-  }
-
-  Tensor forward(const Plan& plan, std::optional<std::span<std::byte>> saved) {
-    const Scratch scratch =
-        call_.scratch(expert_mlp_scratch_bytes(call_.device(), std::ssize(plan.sources), experts_));
-    const Output out = call_.empty(shape_of(given_.x), dtype_of(given_.x));
-    expert_mlp(call_.device(), x_, plan, weights_, experts_, out.matrix, scratch, {add_, saved});
-    return out.tensor;
-  }
-
-  const LayerTensors& given_;
-  Call call_;
-  ConstMatrix x_;
-  ConstMatrix weights_;
-  std::optional<ConstMatrix> add_;
+  LayerArguments& given_;
   Experts experts_;
-  std::optional<Routing> made_plan_;
+  LayerCall own_;
 };
 
-/// Converts the tensors that meet in a GEMM. A batch that is streamed leaves float32 weights as
-/// they are, since converting them all would take far longer than reading the few that it needs.
-void apply_autocast(LayerTensors& given, ScalarType dtype) {
-  const Call call("expert_mlp", "x", given.x);
-  const std::vector<int64_t> down = given.w_down.shape();
-  if (!given.routing.sources && given.w_up.data.scalar_type() == ScalarType::Float &&
-      given.w_down.data.scalar_type() == ScalarType::Float &&
-      given.weights.numel() <=
-          detail::layer_path(call.device(), {DType::kFloat32, down[0], down[1], down[2]})
-              .most_streamed_slots) {
-    dtype = ScalarType::Float;
+std::tuple<Tensor> infer(LayerArguments& given, std::optional<ScalarType> autocast) {
+  const ScalarType dtype = given.x.scalar_type();
+  LayerViews layer(given, false, autocast);
+  return layer.call.converted(layer.forward(), dtype);
+}
+
+/// This returns the result, what is saved, and the plan's arrays, which are empty if one was given.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> train(LayerArguments& given) {
+  const bool had_plan = given.plan.sources.has_value();
+  LayerViews layer(given, true);
+  const Output saved = layer.new_saved();
+  const auto made = [&](const OptionalTensor& array) {
+    return array && !had_plan
+               ? *array
+               : layer.call.empty(std::array{int64_t{0}}, aoti_torch_dtype_int32()).tensor;
+  };
+  return {layer.forward(bytes_of(saved.matrix)), saved.tensor, made(given.plan.rows),
+          made(given.plan.sources), made(given.plan.offsets)};
+}
+
+std::tuple<std::vector<Tensor>> backward(LayerArguments& given, const Tensor& grad,
+                                         const Tensor& saved, const std::vector<int64_t>& wanted) {
+  LayerViews layer(given, true);
+  return layer.backward(layer.call.floats("grad", grad), layer.call.floats("the saved rows", saved),
+                        wanted);
+}
+
+std::tuple<std::string> explain(LayerArguments& given, std::optional<ScalarType> autocast,
+                                bool trains, const std::vector<int64_t>& wanted) {
+  std::string log;
+  LayerViews layer(given, trains, autocast, &log);
+  const Output saved = layer.new_saved();
+  layer.forward(trains ? std::optional(bytes_of(saved.matrix)) : std::nullopt);
+  if (!wanted.empty()) {
+    log += "The backward pass follows.\n";
+    layer.backward(layer.call.empty(shape_of(given.x), dtype_of(given.x)).matrix, saved.matrix,
+                   wanted);
   }
-  given.x = call.converted(given.x, dtype);
-  for (WeightTensors* weight : {&given.w_up, &given.w_down}) {
-    if (!weight->is_packed()) weight->data = call.converted(weight->data, dtype);
-  }
-  for (OptionalTensor* bias : {&given.b_up, &given.b_down}) {
-    if (*bias) *bias = call.converted(**bias, dtype);
-  }
+  const Name obstacle = layer.choice().obstacle;
+  return (obstacle.empty() ? "The layer streams its weights."
+                           : "The layer runs GEMMs, as " + std::string(obstacle) + ".") +
+         ("\n" + log);
 }
 
-// These spell out python/tokenyard/_experts/arguments.py's LayerArguments.
-#define TOKENYARD_LAYER_SCHEMA                                                                   \
-  "Tensor x, Tensor weights, Tensor w_up, Tensor w_down, Tensor? b_up, Tensor? b_down, Tensor? " \
-  "up_a, Tensor? up_b, Tensor? down_a, Tensor? down_b, Tensor? add, Tensor routing, Tensor? "    \
-  "sources, Tensor? offsets, Tensor? up_scales, Tensor? up_zeros, "                              \
-  "Tensor? down_scales, Tensor? down_zeros, int[] up_packing, int[] down_packing, float "        \
-  "up_scale, float down_scale, " TOKENYARD_ACTIVATION ", bool allow_tf32"
-
-/// Makes `Run(tensors, activation, allow_tf32, extra...)` an operator with that schema.
-template <auto Run, class... Extra>
-auto layer_op(Tensor x, Tensor weights, Tensor w_up, Tensor w_down, OptionalTensor b_up,
-              OptionalTensor b_down, OptionalTensor up_a, OptionalTensor up_b,
-              OptionalTensor down_a, OptionalTensor down_b, OptionalTensor add, Tensor routing,
-              OptionalTensor sources, OptionalTensor offsets, OptionalTensor up_scales,
-              OptionalTensor up_zeros, OptionalTensor down_scales, OptionalTensor down_zeros,
-              std::vector<int64_t> up_packing, std::vector<int64_t> down_packing, double up_scale,
-              double down_scale, int64_t kind, int64_t layout, double alpha, double limit,
-              double up_offset, bool allow_tf32, const Extra&... extra) {
-  LayerTensors given{
-      std::move(x),
-      std::move(weights),
-      {std::move(w_up), std::move(up_scales), std::move(up_zeros), std::move(up_packing)},
-      {std::move(w_down), std::move(down_scales), std::move(down_zeros), std::move(down_packing)},
-      std::move(b_up),
-      std::move(b_down),
-      {std::move(up_a), std::move(up_b), up_scale},
-      {std::move(down_a), std::move(down_b), down_scale},
-      std::move(add),
-      {std::move(routing), std::move(sources), std::move(offsets)}};
-  return Run(given, activation_of(kind, layout, alpha, limit, up_offset), allow_tf32, extra...);
+std::tuple<> check(LayerArguments& given, bool autocasts, bool is_fused) {
+  check_layer(given, autocasts, is_fused);
+  return {};
 }
 
-Tensor infer(LayerTensors& given, const Activation& activation, bool allow_tf32,
-             std::optional<ScalarType> autocast) {
-  check_layer(given, activation, autocast.has_value());
-  if (!autocast) return Layer(given, activation, allow_tf32).infer();
-  const ScalarType own = given.x.scalar_type();
-  apply_autocast(given, *autocast);
-  const Tensor out = Layer(given, activation, false).infer();
-  return Call("expert_mlp", "x", out).converted(out, own);
-}
-
-auto train(LayerTensors& given, const Activation& activation, bool allow_tf32) {
-  check_layer(given, activation, false);
-  return Layer(given, activation, allow_tf32).train();
-}
-
-std::vector<Tensor> backward(LayerTensors& given, const Activation& activation, bool allow_tf32,
-                             const Tensor& grad, const Tensor& saved, int64_t wanted) {
-  check_layer(given, activation, false);
-  return Layer(given, activation, allow_tf32).backward(grad, saved, wanted);
-}
-
-void check(LayerTensors& given, const Activation& activation, bool, bool is_fused, bool autocasts) {
-  check_layer(given, is_fused ? std::optional(activation) : std::nullopt, autocasts);
-}
-
-std::tuple<int64_t, bool> layer_path_op(int64_t gpu, ScalarType dtype, int64_t num_experts,
-                                        int64_t hidden, int64_t width, bool is_packed,
-                                        bool is_transposed) {
+/// This says whether dense weights of these shapes take PyTorch's GEMM, and up to how many slots
+/// they are streamed instead. A compiled graph needs that before it has any tensor.
+std::tuple<bool, int64_t> torch_gemm_op(int64_t gpu, ScalarType dtype,
+                                        const std::vector<int64_t>& w_down, bool is_transposed) {
   std::optional<torch::stable::accelerator::DeviceGuard> guard;
   if (gpu >= 0) guard.emplace(static_cast<int32_t>(gpu));
-  const auto path = detail::layer_path(
-      gpu >= 0 ? Device(Cuda{}) : Cpu{},
-      {library_dtype(dtype), num_experts, hidden, width, is_packed, is_transposed});
-  return {path.most_streamed_slots, path.uses_torch};
-}
-
-#define TOKENYARD_LINEAR_SCHEMA                                                         \
-  "Tensor rows, Tensor weight, Tensor? bias, Tensor plan_rows, Tensor sources, Tensor " \
-  "offsets, Tensor? scales, Tensor? zeros, int[] packing, bool allow_tf32"
-
-/// One call of grouped_linear.
-struct Linear {
-  Call call;
-  Plan plan;
-  ConstMatrix rows;
-  ExpertLinear linear;
-  Scratch scratch;
-
-  Linear(const LinearTensors& given, bool allow_tf32)
-      : call("grouped_linear", "rows", (check_linear(given, false), given.rows)),
-        plan(plan_of(call, given.plan)),
-        rows(call.floats("rows", given.rows)),
-        linear(linear_of(call, "weight", given.weight, given.bias, rows.dtype, allow_tf32)),
-        scratch(call.scratch(grouped_linear_scratch_bytes(call.device(), rows.rows,
-                                                          given.weight.data.size(0), linear))) {}
-};
-
-/// Makes `Run(tensors, allow_tf32, extra...)` an operator with that schema.
-template <auto Run, class... Extra>
-auto linear_op(Tensor rows, Tensor weight, OptionalTensor bias, Tensor plan_rows, Tensor sources,
-               Tensor offsets, OptionalTensor scales, OptionalTensor zeros,
-               std::vector<int64_t> packing, bool allow_tf32, const Extra&... extra) {
-  const LinearTensors given{
-      std::move(rows),
-      {std::move(weight), std::move(scales), std::move(zeros), std::move(packing)},
-      std::move(bias),
-      {std::move(plan_rows), std::move(sources), std::move(offsets)}};
-  return Run(given, allow_tf32, extra...);
-}
-
-Tensor linear_forward(const LinearTensors& given, bool allow_tf32) {
-  const Linear own(given, allow_tf32);
-  const Output out =
-      own.call.empty(std::array{own.rows.rows, given.weight.data.size(1)}, dtype_of(given.rows));
-  grouped_linear(own.call.device(), own.rows, own.plan, own.linear, out.matrix, own.scratch);
-  return out.tensor;
-}
-
-std::vector<Tensor> linear_backward(const LinearTensors& given, bool allow_tf32, const Tensor& grad,
-                                    int64_t wanted) {
-  Linear own(given, allow_tf32);
-  Gradients made(own.call, wanted);
-  const std::optional<Matrix> grad_rows = made.like(given.rows);
-  LinearGradients grad_linear = made.like(given.weight, own.linear);
-  grad_linear.bias = made.like(given.bias);
-  grouped_linear_backward(own.call.device(), own.call.floats("grad", grad), own.rows, own.plan,
-                          own.linear, grad_rows, grad_linear, own.scratch);
-  return made.tensors;
-}
-
-void linear_check(const LinearTensors& given, bool, bool autocasts) {
-  check_linear(given, autocasts);
+  detail::Machine machine = detail::machine_of(gpu >= 0 ? Device(Cuda{}) : Cpu{});
+  machine.has_torch = true;
+  const detail::Choice choice =
+      choose_dense(machine, library_dtype(dtype_of(dtype)), w_down, is_transposed, {});
+  return {choice.path == detail::Path::kTorchGemm, choice.most_streamed_slots};
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tokenyard, library) {
-  define(library,
-         {{"expert_mlp_inference", "(" TOKENYARD_LAYER_SCHEMA ", ScalarType? autocast) -> Tensor",
-           boxed<layer_op<infer, std::optional<ScalarType>>>},
-          {"expert_mlp", "(" TOKENYARD_LAYER_SCHEMA ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-           boxed<layer_op<train>>},
-          {"expert_mlp_backward",
-           "(" TOKENYARD_LAYER_SCHEMA ", Tensor grad, Tensor saved, int wanted) -> Tensor[]",
-           boxed<layer_op<backward, Tensor, Tensor, int64_t>>},
-          {"check_layer", "(" TOKENYARD_LAYER_SCHEMA ", bool is_fused, bool autocasts) -> ()",
-           boxed<layer_op<check, bool, bool>>},
-          {"layer_path",
-           "(int gpu, ScalarType dtype, int num_experts, int hidden, int width, bool is_packed, "
-           "bool is_transposed) -> (int, bool)",
-           boxed<layer_path_op>},
-          {"grouped_linear", "(" TOKENYARD_LINEAR_SCHEMA ") -> Tensor",
-           boxed<linear_op<linear_forward>>},
-          {"grouped_linear_backward",
-           "(" TOKENYARD_LINEAR_SCHEMA ", Tensor grad, int wanted) -> Tensor[]",
-           boxed<linear_op<linear_backward, Tensor, int64_t>>},
-          {"check_linear", "(" TOKENYARD_LINEAR_SCHEMA ", bool autocasts) -> ()",
-           boxed<linear_op<linear_check, bool>>}});
+  using Record = LayerArguments;
+  define(
+      library,
+      {record_operator<infer, Record>("expert_mlp_inference", ", ScalarType? autocast) -> Tensor"),
+       record_operator<train, Record>("expert_mlp",
+                                      ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)"),
+       record_operator<backward, Record>("expert_mlp_backward",
+                                         ", Tensor grad, Tensor saved, int[] wanted) -> Tensor[]"),
+       record_operator<explain, Record>(
+           "explain", ", ScalarType? autocast, bool trains, int[] wanted) -> str"),
+       record_operator<check, Record>("check_layer", ", bool autocasts, bool is_fused) -> ()"),
+       {"torch_gemm",
+        "(int gpu, ScalarType dtype, int[] w_down, bool is_transposed) -> (bool, int)",
+        boxed<torch_gemm_op>}});
 }
 
 }  // namespace tokenyard::binding

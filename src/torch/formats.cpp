@@ -1,8 +1,6 @@
-// Packs and unpacks weights, into tensors that Python has made.
-#include <vector>
-
-#include "call.h"
-#include "operators.h"
+// These operators describe the formats, and pack and unpack weights into tensors that Python made.
+#include "arguments.h"
+#include "core/formats/packed.h"
 
 namespace tokenyard::binding {
 namespace {
@@ -14,33 +12,74 @@ Matrix writable(Call& call, Name name, const Tensor& tensor) {
   return {const_cast<void*>(view.data), view.dtype, view.rows, view.cols, view.stride};
 }
 
-void quantize_op(const Tensor& weight, const Tensor& codes, const Tensor& scales,
-                 const OptionalTensor& zeros, const std::vector<int64_t>& packing) {
-  Call call("quantize", "weight", weight);
-  const QuantizedWeight like = call.packed("the result", {codes, scales, zeros, packing});
-  quantize(call.device(), call.floats("weight", weight), codes.size(0), like.format, like.block,
-           {writable(call, "codes", codes), writable(call, "scales", scales),
-            zeros ? std::optional(writable(call, "zeros", *zeros)) : std::nullopt});
+std::tuple<> quantize_op(WeightArguments& out, const Tensor& values) {
+  Call call("quantize", "weight", values);
+  const QuantizedWeight like = out.view(call, "the result");
+  quantize(call.device(), call.floats("weight", values), out.weight.size(0), like.format,
+           like.block,
+           {writable(call, "codes", out.weight),
+            writable(call, "scales", out.scales.value_or(out.weight)),
+            out.zeros ? std::optional(writable(call, "zeros", *out.zeros)) : std::nullopt});
+  return {};
 }
 
-void dequantize_op(const Tensor& out, const Tensor& codes, const Tensor& scales,
-                   const OptionalTensor& zeros, const std::vector<int64_t>& packing) {
-  Call call("dequantize", "codes", codes);
-  const QuantizedWeight weight = call.packed("weight", {codes, scales, zeros, packing});
-  dequantize(call.device(), weight, codes.size(0), writable(call, "out", out));
+std::tuple<> dequantize_op(WeightArguments& given, const Tensor& out) {
+  Call call("dequantize", "codes", given.weight);
+  dequantize(call.device(), given.view(call, "weight"), given.weight.size(0),
+             writable(call, "out", out));
+  return {};
+}
+
+/// This gives a line of words for each format, in the order of FormatInfo's fields.
+std::string formats_op() {
+  std::string text;
+  for (const detail::FormatInfo& info : detail::Formats::kInfos) {
+    const auto add = [&](const auto&... words) {
+      ((detail::append(text, words), text += ','), ...);
+    };
+    add(info.name, info.code_dtype, info.codes_per_byte, info.has_zeros, info.takes_float_scales,
+        info.byte_scale_dtype, detail::name_of(info.fitted_scales), info.block.outputs,
+        info.block.inputs, info.has_fixed_block);
+    text.back() = '\n';
+  }
+  return text;
 }
 
 }  // namespace
 
+std::vector<int64_t> WeightArguments::shape() const {
+  const Shape stored = shape_of(weight);
+  std::vector<int64_t> sizes(stored.begin(), stored.end());
+  if (is_packed() && !sizes.empty() && !packing.empty())
+    sizes.back() *= detail::Formats::kInfos.at(packing[0]).codes_per_byte;
+  return sizes;
+}
+
+QuantizedWeight WeightArguments::view(Call& call, Name name) const {
+  call.expect_dimensions(name, weight, 3);
+  call.check_tensor(name, weight);
+  if (!scales || packing.size() != 3) call.fail(name, " lacks its scales or its format");
+  for (const Tensor* part : {&weight, &*scales}) {
+    const bool is_byte = aoti_torch_dtype_element_size(dtype_of(*part)) == 1;
+    if (!is_byte && (part == &weight || !has_floats(*part)))
+      call.fail(name, " has a part of dtype ", torch::headeronly::toString(part->scalar_type()));
+  }
+  const Shape sizes = shape_of(weight);
+  const auto strides = weight.strides();
+  if (sizes[2] > 1 && strides[2] != 1) call.fail(name, "'s rows of codes must be dense");
+  return {.format = static_cast<WeightFormat>(packing[0]),
+          .codes = {weight.const_data_ptr(), DType::kByte, sizes[1], sizes[2], strides[1]},
+          .expert_stride = strides[0],
+          .scales = call.matrix("the scales", *scales),
+          .zeros = zeros ? std::optional(call.matrix("the zeros", *zeros)) : std::nullopt,
+          .block = {packing[1], packing[2]}};
+}
+
 STABLE_TORCH_LIBRARY_FRAGMENT(tokenyard, library) {
   define(library,
-         {{"quantize",
-           "(Tensor weight, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? zeros, int[] "
-           "packing) -> ()",
-           boxed<quantize_op>},
-          {"dequantize",
-           "(Tensor(a!) out, Tensor codes, Tensor scales, Tensor? zeros, int[] packing) -> ()",
-           boxed<dequantize_op>}});
+         {record_operator<quantize_op, WeightArguments>("quantize", ", Tensor values) -> ()", true),
+          record_operator<dequantize_op, WeightArguments>("dequantize", ", Tensor(a!) out) -> ()"),
+          {"formats", "() -> str", boxed<formats_op>}});
 }
 
 }  // namespace tokenyard::binding

@@ -1,6 +1,3 @@
-#include <array>
-#include <tuple>
-
 #include "operators.h"
 #include "plans.h"
 
@@ -13,7 +10,7 @@ ConstMatrix expert_rows(Call& call, const Tensor& rows) {
 }
 
 std::optional<ConstMatrix> gate_column(Call& call, const OptionalTensor& gates) {
-  return gates ? std::optional(call.float_column("gates", *gates)) : std::nullopt;
+  return gates ? std::optional(call.column("gates", *gates, true)) : std::nullopt;
 }
 
 Tensor dispatch_op(const Tensor& x, const Tensor& plan_rows, const Tensor& sources,
@@ -77,7 +74,7 @@ Tensor scatter_combine_op(const Tensor& rows, const Tensor& token_idx, const Opt
                           int64_t num_tokens, bool check) {
   Call call("scatter_combine", "rows", rows);
   const ConstMatrix values = expert_rows(call, rows);
-  const ConstMatrix ids = call.integer_column("token_idx", token_idx);
+  const ConstMatrix ids = call.column("token_idx", token_idx, false);
   const auto scales = gate_column(call, gates);
   call.expect_shape("token_idx", token_idx, std::array{values.rows}, "one id per row makes");
   if (gates) call.expect_shape("gates", *gates, std::array{values.rows}, "one per row makes");
@@ -98,7 +95,7 @@ std::tuple<Tensor, Tensor> scatter_combine_backward_op(const Tensor& grad, const
                                                        const OptionalTensor& rows) {
   Call call("scatter_combine_backward", "grad", grad);
   const ConstMatrix tokens = call.floats("grad", grad);
-  const ConstMatrix ids = call.integer_column("token_idx", token_idx);
+  const ConstMatrix ids = call.column("token_idx", token_idx, false);
   const auto scales = gate_column(call, gates);
   const auto values = rows ? std::optional(expert_rows(call, *rows)) : std::nullopt;
   const Output grad_rows = call.empty(std::array{ids.rows, tokens.cols}, dtype_of(grad));

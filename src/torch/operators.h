@@ -9,12 +9,11 @@
 
 namespace tokenyard::binding {
 
-/// Calls `Function` from torch's stack. Which Python type a C++ exception becomes varies between
-/// torch's releases, so the text names it, and python/tokenyard/_runtime/library.py reads that.
-template <auto Function>
-void boxed(StableIValue* stack, uint64_t num_arguments, uint64_t num_results) {
+/// Which Python type a C++ exception becomes varies between torch's releases, so the text names it,
+/// and python/tokenyard/_runtime/library.py reads that.
+void with_named_errors(auto run) {
   try {
-    TORCH_BOX(Function)(stack, num_arguments, num_results);
+    run();
   } catch (const std::invalid_argument& error) {
     throw std::invalid_argument(std::string("ValueError: ") + error.what());
   } catch (const std::out_of_range& error) {
@@ -22,9 +21,15 @@ void boxed(StableIValue* stack, uint64_t num_arguments, uint64_t num_results) {
   }
 }
 
+/// This calls `Function` from torch's stack.
+template <auto Function>
+void boxed(StableIValue* stack, uint64_t num_arguments, uint64_t num_results) {
+  with_named_errors([&] { TORCH_BOX(Function)(stack, num_arguments, num_results); });
+}
+
 struct Operator {
   const char* name;
-  const char* signature;
+  std::string signature;
   void (*kernel)(StableIValue*, uint64_t, uint64_t);
 };
 

@@ -2,10 +2,6 @@
 
 #include <torch/csrc/stable/ops.h>
 
-#include <algorithm>
-#include <array>
-#include <tuple>
-
 #include "operators.h"
 
 namespace tokenyard::binding {
@@ -19,13 +15,8 @@ PlanOptions options_of(Call& call, const Tensor& slots, int64_t capacity, bool b
           .priorities = slot_values(call, "priority", priority, slots)};
 }
 
-/// Comes before a view of the slots, which may have to copy them.
-void expect_few_slots(const Call& call, const Tensor& slots) {
-  if (slots.numel() > INT32_MAX) {
-    call.fail("the number of slots (tokens times k) is ", slots.numel(), ", but must be 0 to ",
-              int64_t{INT32_MAX});
-  }
-}
+/// The slots are counted before they are viewed, since a view may have to copy them.
+constexpr Name kSlots = "the number of slots (tokens times k)";
 
 /// Allocates a plan, and has fill(plan) fill it.
 template <class Fill>
@@ -45,7 +36,7 @@ PlanTensors make_plan(const Call& call, Shape slots, int64_t num_experts, int64_
 PlanTensors plan_op(const Tensor& expert_ids, int64_t num_experts, int64_t capacity, bool by_choice,
                     const OptionalTensor& priority, int64_t align, bool check) {
   Call call("plan", "expert_ids", expert_ids);
-  expect_few_slots(call, expert_ids);
+  call.range(kSlots, expert_ids.numel());
   const ConstMatrix ids = call.integers("expert_ids", expert_ids);
   const PlanOptions options = options_of(call, expert_ids, capacity, by_choice, priority, align);
   if (check) {
@@ -58,7 +49,7 @@ PlanTensors plan_op(const Tensor& expert_ids, int64_t num_experts, int64_t capac
 PlanTensors plan_from_mask_op(const Tensor& mask, int64_t num_rows, int64_t capacity,
                               const OptionalTensor& priority, int64_t align) {
   Call call("plan_from_mask", "mask", mask);
-  expect_few_slots(call, mask);
+  call.range(kSlots, mask.numel());
   const ConstMatrix routed = call.matrix("mask", mask);
   const PlanOptions options = options_of(call, mask, capacity, false, priority, align);
   const int64_t total = plan_from_mask_num_rows(
@@ -78,7 +69,7 @@ PlanTensors plan_ids(Call& call, const Tensor& expert_ids, const ConstMatrix& id
   const Scratch scratch =
       call.scratch(plan_scratch_bytes(call.device(), ids.rows, ids.cols, num_experts, options));
   return make_plan(call, shape_of(expert_ids), num_experts, num_rows, [&](const Plan& out) {
-    plan(call.device(), ids, num_experts, out, scratch, options);
+    if (!call.is_dry()) plan(call.device(), ids, num_experts, out, scratch, options);
   });
 }
 

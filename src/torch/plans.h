@@ -1,10 +1,6 @@
 // Plans and ids as operators receive them.
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <tuple>
-
 #include "call.h"
 
 namespace tokenyard::binding {

@@ -1,6 +1,3 @@
-#include <array>
-#include <tuple>
-
 #include "call.h"
 #include "operators.h"
 

@@ -78,7 +78,7 @@ void expect_exact_products(DType dtype, bool transposed, int64_t rows, int64_t i
   }
 }
 
-TEST(ProductsTest, AreExactAcrossTilesBlocksAndStepsOfTheDepth) {
+TEST(ProductsTest, AreExactAcrossTilesBlocksAndStepsOfK) {
   for (const DType dtype : kFloats) {
     for (const bool transposed : {false, true}) {
       expect_exact_products(dtype, transposed, 275, 33, 19);

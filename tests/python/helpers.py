@@ -1,7 +1,10 @@
+from bisect import bisect
 from pathlib import Path
 
 import pytest
 import torch
+
+import tokenyard as ty
 
 ROOT = Path(__file__).parents[2]
 DATA = Path(__file__).parent / "data"
@@ -22,6 +25,17 @@ LAYER_TOLERANCE = {
 def random_ids(tokens, experts, k):
     """Distinct experts for each token, some of them much busier than others."""
     return (torch.randn(tokens, experts) + torch.randn(experts)).topk(k).indices
+
+
+def streams(*arguments, **options):
+    return "stream" in ty.explain(*arguments, **options)
+
+
+def most_streamed_tokens(x, ids, weights, *experts):
+    def runs_gemms(count):
+        return not streams(x[:count], ids[:count], weights[:count], *experts)
+
+    return bisect(range(len(x) + 1), False, key=runs_gemms) - 1
 
 
 def assert_close(actual, expected, tolerance=None):

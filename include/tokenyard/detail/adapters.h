@@ -13,8 +13,8 @@ namespace tokenyard::detail {
 
 /// Fills out.rows and out.sources from seats that the caller chose. `mask` and `dest_idx` are
 /// [k, T]; a slot is skipped where its mask is 0 or its row lies outside out.sources.
-void plan_from_seats(const Device& device, std::optional<ConstMatrix> mask, ConstMatrix dest_idx,
-                     const Plan& out);
+void plan_from_destinations(const Device& device, std::optional<ConstMatrix> mask,
+                            ConstMatrix dest_idx, const Plan& out);
 
 /// Fills a plan with k = 1 and R = T that cuts the tokens into chunks of `sizes` [C, 1], and puts
 /// chunk order[i] in place i. If they disagree with T or each other, some rows become padding.

@@ -7,112 +7,88 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from tokenyard._experts.arguments import (
-    LayerArguments,
-    fake_gradients,
-    in_parts,
-    in_their_places,
-    inputs_of,
-    wanted_bits,
-)
-from tokenyard._runtime.operator import Gradients, bind, bind_final
+from tokenyard._experts import gradients
+from tokenyard._formats.formats import format_of
+from tokenyard._runtime.operator import Gradients, argument_names, bind, bind_final
 
-_COUNT = len(LayerArguments._fields)
-_ADD = LayerArguments._fields.index("add")
-_FACTORS = ("up_a", "up_b", "down_a", "down_b")
-_TENSORS = LayerArguments._fields.index("up_packing")
+NAMES = argument_names("expert_mlp")
+_FACTORS = ("up_lora_a", "up_lora_b", "down_lora_a", "down_lora_b")
+_ADD = NAMES.index("add")
+
+
+def _named(arguments: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(zip(NAMES, arguments, strict=False))
 
 
 def _fake_train(*arguments: Any) -> tuple[Tensor, ...]:
-    """The result, what is saved, and the arrays of any plan that was made from ids."""
-    given = LayerArguments(*arguments)
-    if given.sources is None:
-        num_rows = given.routing.numel()
-        shapes = [given.routing.shape, (num_rows,), (given.w_up.shape[0] + 1,)]
+    """Gives the result, what is saved, and the arrays of any plan that was made from ids."""
+    given = _named(arguments)
+    x, ids, w_up, lora_a = given["x"], given["ids"], given["up_weight"], given["up_lora_a"]
+    if given["sources"] is None:
+        num_rows, shapes = ids.numel(), [ids.shape, (ids.numel(),), (w_up.shape[0] + 1,)]
     else:
-        num_rows, shapes = given.sources.shape[0], [(0,)] * 3
-    padded_rank = 0 if given.up_a is None else (given.up_a.shape[1] + 7) // 8 * 8
-    return (
-        given.x.new_empty(given.x.shape),
-        given.x.new_empty(num_rows, padded_rank + given.w_up.shape[1]),
-        *(given.x.new_empty(shape, dtype=torch.int32) for shape in shapes),
-    )
+        num_rows, shapes = given["sources"].shape[0], [(0,)] * 3
+    padded_rank = 0 if lora_a is None else (lora_a.shape[1] + 7) // 8 * 8
+    saved = x.new_empty(num_rows, padded_rank + w_up.shape[1])
+    return x.new_empty(x.shape), saved, *(x.new_empty(s, dtype=torch.int32) for s in shapes)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    given, (_, pre, rows, sources, offsets) = LayerArguments(*inputs), output
-    ctx.add_dtype = None if given.add is None else given.add.dtype
-    if given.sources is None:
-        given = given._replace(routing=rows, sources=sources, offsets=offsets)
-    ctx.options = given[_TENSORS:]
-    ctx.mark_non_differentiable(pre)
+    given, (_, saved, rows, sources, offsets) = _named(inputs), output
+    ctx.add_dtype = None if given["add"] is None else given["add"].dtype
+    if given["sources"] is None:
+        given.update(plan_rows=rows, sources=sources, offsets=offsets)
+    given.update(add=None, ids=None)
+    ctx.mark_non_differentiable(saved)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(pre, *given._replace(add=None)[:_TENSORS])
+    gradients.save_arguments(ctx, [*given.values(), saved])
+
+
+def wanted_of(needs: Any) -> list[int]:
+    """The gradient of `add` is that of the result, so the operator is not asked for it."""
+    return [place for place in gradients.places_of(needs) if place != _ADD]
 
 
 def _backward(ctx: Any, grad: Tensor | None, *of_saved: None) -> Gradients:
     if grad is None:
-        return (None,) * _COUNT
-    pre, *tensors = ctx.saved_tensors
-    wanted = ctx.needs_input_grad[:_ADD]
-    grads = (
-        _gradients(*tensors, *ctx.options, grad, pre, wanted_bits(wanted)) if any(wanted) else ()
-    )
-    return (
-        *in_their_places(grads, wanted),
-        grad.to(ctx.add_dtype) if ctx.needs_input_grad[_ADD] else None,
-        *[None] * (_COUNT - _ADD - 1),
-    )
+        return (None,) * len(NAMES)
+    (*arguments, saved), wanted = gradients.saved_arguments(ctx), wanted_of(ctx.needs_input_grad)
+    grads = list(_gradients(*arguments, grad, saved, wanted)) if wanted else []
+    if ctx.needs_input_grad[_ADD]:
+        grads, wanted = [*grads, grad.to(ctx.add_dtype)], [*wanted, _ADD]
+    return gradients.in_their_places(grads, wanted, len(NAMES))
 
 
-def _fake_gradients(*arguments: Any) -> list[Tensor]:
-    *inputs, _, _, wanted = arguments
-    given = LayerArguments(*inputs)
-    return fake_gradients(given, wanted, [given.w_up, given.w_down])
+infer = bind_final("expert_mlp_inference", lambda x, *rest: x.new_empty(x.shape))
+train = bind("expert_mlp", _fake_train, _save, _backward)
+_gradients = bind_final("expert_mlp_backward", gradients.fake_gradients(NAMES))
 
 
-_infer = bind_final("expert_mlp_inference", lambda x, *rest: x.new_empty(x.shape))
-_train = bind("expert_mlp", _fake_train, _save, _backward)
-_gradients = bind_final("expert_mlp_backward", _fake_gradients)
-
-
-def infer(given: LayerArguments, autocast: torch.dtype | None) -> Tensor:
-    out: Tensor = _infer(*in_parts(given), autocast)
-    return out
-
-
-def train(given: LayerArguments) -> Tensor:
-    out: Tensor = _train(*in_parts(given))[0]
-    return out
-
-
-def _gemm_flops(shapes: Any) -> dict[str, Any]:
-    """Of the product with each weight and factor, on every row. A formula is given shapes."""
-    given: Any = LayerArguments(*shapes[:_COUNT])
-    num_rows = math.prod(given.routing if given.sources is None else given.sources)
+def _gemm_flops(shapes: tuple[Any, ...]) -> dict[str, Any]:
+    """Counts the product with each weight and factor, on every row. A formula is given shapes."""
+    given = _named(shapes)
+    num_rows = math.prod(given["ids"] if given["sources"] is None else given["sources"])
+    per_byte = format_of(given["down_packing"]).per_byte if given["down_packing"] else 1
     sizes = {
-        "w_up": given.x[-1] * given.w_up[1],
-        "w_down": given.x[-1] * inputs_of(given.w_down, given.down_packing),
-        **{name: math.prod((getattr(given, name) or (0, 0))[1:]) for name in _FACTORS},
+        "up_weight": given["x"][-1] * given["up_weight"][1],
+        "down_weight": given["x"][-1] * given["down_weight"][2] * per_byte,
+        **{name: math.prod((given[name] or (0, 0))[1:]) for name in _FACTORS},
     }
     return {name: 2 * num_rows * size for name, size in sizes.items()}
 
 
-def _forward_flops(*shapes: Any, out_shape: Any) -> Any:
-    return sum(_gemm_flops(shapes).values())
-
-
 def _backward_flops(*shapes: Any, out_shape: Any) -> Any:
-    flops, wanted = _gemm_flops(shapes), shapes[-1]
-    wants = {name for place, name in enumerate(LayerArguments._fields) if wanted >> place & 1}
-    products = [name for name in flops if name in wants]
-    if wants - {"w_down", "b_down", "down_a", "down_b"}:
-        products += ["w_down", "down_a", "down_b"]
-    if "x" in wants:
-        products += ["w_up", "up_a", "up_b"]
+    flops, wanted = _gemm_flops(shapes), {NAMES[place] for place in shapes[-1]}
+    products = [name for name in flops if name in wanted]
+    if wanted - {"down_weight", "down_bias", "down_lora_a", "down_lora_b"}:
+        products += ["down_weight", "down_lora_a", "down_lora_b"]
+    if "x" in wanted:
+        products += ["up_weight", "up_lora_a", "up_lora_b"]
     return sum(flops[name] for name in products)
 
 
 _ops = torch.ops.tokenyard
-register_flop_formula([_ops.expert_mlp, _ops.expert_mlp_inference])(_forward_flops)
 register_flop_formula(_ops.expert_mlp_backward)(_backward_flops)
+register_flop_formula([_ops.expert_mlp, _ops.expert_mlp_inference])(
+    lambda *shapes, out_shape: sum(_gemm_flops(shapes).values())
+)

@@ -10,14 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenyard._experts.activation import LAYOUTS
-from tokenyard._experts.arguments import (
-    LayerArguments,
-    fake_gradients,
-    in_their_places,
-    is_transposed,
-    wanted_bits,
-)
+from tokenyard._experts.activate import activate
+from tokenyard._experts.activation import Activation
+from tokenyard._experts.arguments import Layer, Linear
+from tokenyard._experts.gradients import fake_gradients, in_their_places, is_transposed, places_of
 from tokenyard._experts.path import is_foreign
 from tokenyard._ops.movement import combine_op, dispatch_op, dispatch_slots
 from tokenyard._ops.plan import Plan
@@ -59,15 +55,15 @@ def _gradients(
     sources: Tensor,
     offsets: Tensor,
     grad: Tensor,
-    wanted: int,
+    wanted: list[int],
 ) -> list[Tensor]:
     grads = []
-    if wanted & 1:
+    if 0 in wanted:
         rows = _multiply(grad, weight.mT, None, sources, offsets)
         is_rows = plan_rows is None
         grads.append(rows if is_rows else combine_op(rows, plan_rows, sources, None, None))
         grads[0] = grads[0].view(source.shape)
-    if wanted & 2:
+    if 1 in wanted:
         flips, sides = is_transposed(weight), (_aligned(grad), _rows(source, plan_rows, sources))
         left, right = sides[::-1] if flips else sides
         if len(left) == 0:
@@ -80,9 +76,8 @@ def _gradients(
 
 
 def _backward(ctx: Any, grad: Tensor) -> Gradients:
-    wanted = ctx.needs_input_grad[:2]
-    grads = _multiply_backward(*ctx.saved_tensors, grad, wanted_bits(wanted))
-    return *in_their_places(grads, wanted), None, None, None
+    wanted = places_of(ctx.needs_input_grad)
+    return in_their_places(_multiply_backward(*ctx.saved_tensors, grad, wanted), wanted, 5)
 
 
 _SCHEMA = "Tensor source, Tensor weight, Tensor? plan_rows, Tensor sources, Tensor offsets"
@@ -94,51 +89,23 @@ _multiply_op = bind(
 )
 _multiply_backward = bind_final(
     define(
-        "torch_grouped_mm_backward", f"({_SCHEMA}, Tensor grad, int wanted) -> Tensor[]", _gradients
+        "torch_grouped_mm_backward",
+        f"({_SCHEMA}, Tensor grad, int[] wanted) -> Tensor[]",
+        _gradients,
     ),
-    lambda source, weight, *rest: fake_gradients((source, weight), rest[-1], [weight]),
-)
-
-
-def _fake_activate(
-    pre: Tensor,
-    weights: Tensor,
-    plan_rows: Tensor,
-    sources: Tensor,
-    kind: int,
-    layout: int,
-    *_: float,
-) -> Tensor:
-    return pre.new_empty(pre.shape[0], pre.shape[1] // (1 if LAYOUTS[layout] == "ungated" else 2))
-
-
-def _save_activate(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.activation = inputs[4:]
-    ctx.save_for_backward(*inputs[:4])
-
-
-_activate_backward = bind_final(
-    "activate_backward",
-    lambda grad, pre, weights, *rest: (pre.new_empty(pre.shape), weights.new_empty(weights.shape)),
-)
-activate_op = bind(
-    "activate",
-    _fake_activate,
-    _save_activate,
-    lambda ctx, grad: (*_activate_backward(grad, *ctx.saved_tensors, *ctx.activation), *[None] * 7),
+    fake_gradients(["source", "weight"]),
 )
 
 
 def _linear(
     source: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    linear: Linear,
     plan: Plan,
     *,
     gathers: bool = False,
     bias_weights: Tensor | None = None,
 ) -> Tensor:
-    num_rows = plan.sources.shape[0]
+    (weight, bias, _), num_rows = linear, plan.sources.shape[0]
     offsets = plan.offsets.clamp(0, num_rows).cummax(0).values  # the plan may be hand-made
     out: Tensor
     if is_foreign(weight):
@@ -157,29 +124,18 @@ def _linear(
     return out + biases
 
 
-def grouped_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
+def grouped_linear(rows: Tensor, linear: Linear, plan: Plan) -> Tensor:
     is_live = plan.sources[:, None] >= 0
-    return _linear(rows.where(is_live, 0), weight, bias, plan).where(is_live, 0)
+    return _linear(rows.where(is_live, 0), linear, plan).where(is_live, 0)
 
 
-def activate(
-    given: LayerArguments, plan: Plan, pre: Tensor, weights: Tensor | None = None
-) -> Tensor:
-    """The layer's activation of each row, times its slot's weight if there are any."""
-    weights = torch.ones_like(given.weights) if weights is None else weights
-    activation = given.kind, given.layout, given.alpha, given.limit, given.up_offset
-    out: Tensor = activate_op(pre, weights, plan.rows, plan.sources, *activation)
-    return out
-
-
-def expert_mlp(given: LayerArguments, plan: Plan) -> Tensor:
+def expert_mlp(layer: Layer, activation: Activation, plan: Plan) -> Tensor:
     """The routing weights join the activation, so that the experts' results need not be saved."""
-    arrays = plan.rows, plan.sources
-    pre = _linear(given.x, given.w_up, given.b_up, plan, gathers=True)
-    activated = activate(given, plan, pre, given.weights)
-    by_row = None
-    if given.b_down is not None:
-        by_row = dispatch_slots(given.weights.reshape(-1, 1), *arrays).view(-1)
-    rows = _linear(activated, given.w_down, given.b_down, plan, bias_weights=by_row)
-    out: Tensor = combine_op(rows, *arrays, None, given.add)
+    arrays, by_row = (plan.rows, plan.sources), None
+    pre = _linear(layer.x, layer.up, plan, gathers=True)
+    activated = activate(pre, layer.weights, plan, activation)
+    if layer.down.bias is not None:
+        by_row = dispatch_slots(layer.weights.reshape(-1, 1), *arrays).view(-1)
+    rows = _linear(activated, layer.down, plan, bias_weights=by_row)
+    out: Tensor = combine_op(rows, *arrays, None, layer.add)
     return out

@@ -1,48 +1,27 @@
-"""expert_mlp."""
+"""expert_mlp and explain."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tokenyard._experts import fused, grouped_mm
-from tokenyard._experts.activation import SWIGLU, Activation, AnyActivation, codes
-from tokenyard._experts.arguments import (
-    LayerArguments,
-    allows_tf32,
-    autocast_dtype,
-    check_ahead,
-    converted,
-    layer_arguments,
-    parts_of,
-)
-from tokenyard._experts.linear import grouped_linear
-from tokenyard._experts.lora import LoRA, factors_of
-from tokenyard._experts.path import is_foreign, may_use_torch, path_of, uses_torch
+from tokenyard._experts import fused, unfused
+from tokenyard._experts.activation import SWIGLU, Activation, AnyActivation
+from tokenyard._experts.arguments import Layer, Linear, autocast_dtype, check_ahead
+from tokenyard._experts.lora import LoRA
+from tokenyard._experts.path import is_foreign, may_use_torch, uses_torch
 from tokenyard._formats.weight import QuantizedWeight
-from tokenyard._ops.movement import combine, dispatch
-from tokenyard._ops.plan import Plan, plan
-from tokenyard._runtime import checks
-from tokenyard._runtime.library import ERRORS, translated
-from tokenyard._runtime.operator import are_plain, bare_operator
+from tokenyard._ops.plan import Plan
+from tokenyard._runtime.library import translating
+from tokenyard._runtime.operator import PLAIN, bare_operator, is_plain_call
 
-_bare_inference = bare_operator("expert_mlp_inference")
+_bare_inference, _explain = bare_operator("expert_mlp_inference"), bare_operator("explain")
+_check_layer = bare_operator("check_layer")
 _is_autocasting = torch._C._is_any_autocast_enabled
 
 
-def with_late_addend(x: Tensor, out: Tensor, add: Tensor | None) -> Tensor:
-    """The result in x's shape and dtype. Where autocast has narrowed x, `add` joins only here."""
-    if out.dim() != x.dim():
-        out = out.view(x.shape)
-    if add is not None:
-        out = out.float() + add
-    return out if out.dtype == x.dtype else out.to(x.dtype)
-
-
 def wants_grad(tensors: tuple[Any, ...]) -> bool:
-    """An exported program may be given inputs that do."""
+    """It is true while exporting, since an exported program may later be given inputs that do."""
     return torch.is_grad_enabled() and (
         torch.compiler.is_exporting()
         or any(
@@ -52,75 +31,70 @@ def wants_grad(tensors: tuple[Any, ...]) -> bool:
     )
 
 
-def is_streamed(ids: Tensor, w_down: Tensor, dtype: torch.dtype) -> bool:
-    """Whether a call without gradients surely is. Not if the number of slots depends on data."""
-    fits = ids.numel() <= path_of(w_down, dtype).most_streamed_slots
-    if torch.compiler.is_compiling():
-        return torch.fx.experimental.symbolic_shapes.guard_or_false(fits)
-    return fits
+def check_layer(layer: Layer) -> None:
+    check_ahead(_check_layer, layer.flat(), isinstance(layer.activation, Activation))
 
 
-class Linear(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-    lora: LoRA | None
+def finish(x: Tensor, out: Tensor, add: Tensor | None) -> Tensor:
+    """Gives the result x's shape and dtype. If autocast has narrowed x, `add` joins only here."""
+    if out.dim() != x.dim():
+        out = out.view(x.shape)
+    if add is not None:
+        out = out.float() + add
+    return out if out.dtype == x.dtype else out.to(x.dtype)
 
-    def apply(self, rows: Tensor, planned: Plan) -> Tensor:
-        out = grouped_linear(rows, self.weight, planned, self.bias)
-        if self.lora is None:
+
+def _why_unfused(layer: Layer, autocast: torch.dtype | None) -> str | None:
+    up, down = layer.up, layer.down
+    if not isinstance(layer.activation, Activation):
+        return "the activation is a function"
+    if is_foreign(up.weight) or is_foreign(down.weight):
+        return "a weight is another library's tensor subclass"
+    ids = None if wants_grad(layer.tensors()) else layer.ids
+    if unfused.is_dense(layer) and uses_torch(down.weight, autocast or layer.x.dtype, ids):
+        return "PyTorch's grouped_mm is preferred here"
+    return None
+
+
+def run(layer: Layer) -> Tensor:
+    """Runs the layer. C++ chooses between its ids and its plan, if it has both."""
+    x = layer.x
+    out: Tensor
+    # A decoding step would be over sooner than the general way below gets through Python.
+    if (
+        not torch.compiler.is_compiling()
+        and type(x) in PLAIN
+        and isinstance(layer.activation, Activation)
+    ):
+        flat = layer.flat()
+        if is_plain_call(flat) and not (x.is_meta or _is_autocasting() or may_use_torch(x.device)):
+            try:
+                out = translating(_bare_inference, *flat, None)
+            except (RuntimeError, ValueError):
+                layer.check_types()  # These two name a fault as the caller knows it.
+                check_layer(layer)
+                raise
             return out
-        low = grouped_linear(rows, self.lora.a.to(rows.dtype), planned) * self.lora.scale
-        return out + grouped_linear(low, self.lora.b.to(low.dtype), planned)
 
-
-def unfused_rows(
-    x: Tensor, planned: Plan, up: Linear, activation: Callable[[Tensor], Tensor], down: Linear
-) -> Tensor:
-    """Each row's result, before it is weighted, with any function as the activation."""
-    rows = activation(up.apply(dispatch(x, planned), planned))
-    shape = planned.sources.shape[0], down.weight.shape[2]
-    checks.like("expert_mlp", "activation's result", rows, shape, "w_down", down.weight)
-    return down.apply(rows.where(planned.sources[:, None] >= 0, 0).to(x.dtype), planned)
-
-
-def _run(
-    given: LayerArguments,
-    routing: Tensor | Plan,
-    activation: AnyActivation,
-    autocast: torch.dtype | None,
-) -> Tensor:
-    trains, dtype = wants_grad(given), autocast or given.x.dtype
-    is_fused = isinstance(activation, Activation)
-    is_torchs = is_foreign(given.w_up) or is_foreign(given.w_down)
-    lora_up, lora_down = given.loras()
-    # PyTorch's GEMM knows neither codes nor factors.
-    is_plain = (
-        lora_up is None
-        and lora_down is None
-        and not (
-            isinstance(given.w_up, QuantizedWeight) or isinstance(given.w_down, QuantizedWeight)
-        )
-    )
-    if is_plain and not is_torchs and uses_torch(given.w_down, dtype):
-        is_torchs = (
-            trains or isinstance(routing, Plan) or not is_streamed(routing, given.w_down, dtype)
-        )
-    if is_fused and not is_torchs:
-        return fused.train(converted(given, autocast)) if trains else fused.infer(given, autocast)
-
-    check_ahead(given, is_fused)
-    given = converted(given, autocast)
-    planned = routing if isinstance(routing, Plan) else plan(routing, given.w_up.shape[0])
-    if isinstance(activation, Activation) and is_plain:
-        return grouped_mm.expert_mlp(given, planned)
-    if isinstance(activation, Activation):
-        activation = partial(grouped_mm.activate, given, planned)
-    up, down = (
-        Linear(given.w_up, given.b_up, lora_up),
-        Linear(given.w_down, given.b_down, lora_down),
-    )
-    rows = unfused_rows(given.x, planned, up, activation, down)
-    return combine(rows, planned, given.weights, add=given.add)
+    layer.check_types()
+    autocast = autocast_dtype(x)
+    is_unfused = _why_unfused(layer, autocast) is not None
+    late_add = layer.add if autocast not in (None, x.dtype) else None
+    if (
+        is_unfused
+        or late_add is not None
+        or any(t is not None and t.is_meta for t in layer.tensors())
+    ):
+        check_layer(layer)
+    if late_add is not None:
+        layer = layer._replace(add=None)
+    if is_unfused:
+        out = unfused.expert_mlp(layer.to(autocast))
+    elif wants_grad(layer.tensors()):
+        out = fused.train(*layer.to(autocast).flat())[0]
+    else:
+        out = fused.infer(*layer.flat(), autocast)
+    return finish(x, out, late_add)
 
 
 def expert_mlp(
@@ -164,34 +138,45 @@ def expert_mlp(
     >>> expert_mlp(x, ids, weights, torch.randn(4, 24, 16), torch.randn(4, 16, 12)).shape
     torch.Size([5, 16])
     """
-    # A decoding step is over sooner than the general way below would be through Python.
-    up, up_scales, up_zeros, up_packing = parts_of("expert_mlp: w_up", w_up)
-    down, down_scales, down_zeros, down_packing = parts_of("expert_mlp: w_down", w_down)
-    up_a, up_b, up_scale = factors_of("expert_mlp", "lora_up", lora_up)
-    down_a, down_b, down_scale = factors_of("expert_mlp", "lora_down", lora_down)
-    optional = b_up, b_down, up_a, up_b, down_a, down_b, add
-    if (
-        are_plain((x, routing, weights, up, down), optional)
-        and isinstance(activation, Activation)
-        and not (x.is_meta or _is_autocasting() or may_use_torch(x.device))
-    ):
-        tensors = x, weights, up, down, *optional, routing, None, None
-        packed = up_scales, up_zeros, down_scales, down_zeros, up_packing, down_packing
-        try:
-            out: Tensor = _bare_inference(
-                *tensors, *packed, up_scale, down_scale, *codes(activation), allows_tf32(x), None
-            )
-        except ERRORS as error:
-            raise translated(error) from None
-        return out
+    ids, plan = (None, routing) if isinstance(routing, Plan) else (routing, None)
+    up, down = Linear(w_up, b_up, lora_up), Linear(w_down, b_down, lora_down)
+    return run(Layer(x, weights, up, down, activation, add, ids, plan))
 
-    given = layer_arguments(
-        x, routing, weights, w_up, w_down, activation, b_up, b_down, add, lora_up, lora_down
-    )
+
+def explain(
+    x: Tensor,
+    routing: Tensor | Plan,
+    weights: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    activation: AnyActivation = SWIGLU,
+    *,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
+    add: Tensor | None = None,
+    lora_up: LoRA | None = None,
+    lora_down: LoRA | None = None,
+) -> str:
+    """Says what `expert_mlp` would launch for these arguments, and why not a quicker kernel.
+
+    It makes the same checks, and launches nothing. There is a line for each launch, with those of
+    the backward pass if a gradient is wanted. The word "stream" appears only if the layer streams
+    its weights. The rest of the text may change.
+
+    >>> x, ids, weights = torch.randn(1, 16), torch.randint(4, (1, 2)), torch.rand(1, 2)
+    >>> "stream" in explain(x, ids, weights, torch.randn(4, 24, 16), torch.randn(4, 16, 12))
+    True
+    """
+    ids, plan = (None, routing) if isinstance(routing, Plan) else (routing, None)
+    up, down = Linear(w_up, b_up, lora_up), Linear(w_down, b_down, lora_down)
+    layer = Layer(x, weights, up, down, activation, add, ids, plan)
+    layer.check_types()
     autocast = autocast_dtype(x)
-    late = add if autocast not in (None, x.dtype) else None
-    if late is not None or x.is_meta:
-        check_ahead(given, isinstance(activation, Activation))
-    if late is not None:
-        given = given._replace(add=None)
-    return with_late_addend(x, _run(given, routing, activation, autocast), late)
+    if reason := _why_unfused(layer, autocast):
+        check_layer(layer)
+        steps = ["plan"] * (plan is None) + ["dispatch", "up", "activation", "down", "combine"]
+        return "\n".join([f"The layer runs in separate steps, as {reason}.", *steps])
+    flat, trains = layer.flat(), wants_grad(layer.tensors())
+    wanted = fused.wanted_of(wants_grad((value,)) for value in flat)
+    with torch.no_grad():
+        return str(translating(_explain, *flat, autocast, trains, wanted)).rstrip()

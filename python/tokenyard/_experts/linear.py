@@ -6,62 +6,47 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from tokenyard._experts import grouped_mm
+from tokenyard._experts import gradients, grouped_mm
 from tokenyard._experts.arguments import (
-    LinearArguments,
+    Linear,
+    allows_tf32,
     autocast_dtype,
     check_ahead,
-    converted,
-    fake_gradients,
-    in_parts,
-    in_their_places,
-    linear_arguments,
-    wanted_bits,
+    check_arrays,
+    flat_plan,
 )
 from tokenyard._experts.path import is_foreign, uses_torch
 from tokenyard._ops.plan import Plan
-from tokenyard._runtime.operator import Gradients, bind, bind_final
+from tokenyard._runtime import checks
+from tokenyard._runtime.operator import Gradients, argument_names, bare_operator, bind, bind_final
 
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.packing, ctx.allow_tf32 = inputs
-    ctx.save_for_backward(*tensors)
+_NAMES = argument_names("grouped_linear")
+_WEIGHT = _NAMES.index("weight")
 
 
 def _backward(ctx: Any, grad: Tensor) -> Gradients:
-    wanted = ctx.needs_input_grad
-    grads = _linear_backward(
-        *ctx.saved_tensors, ctx.packing, ctx.allow_tf32, grad, wanted_bits(wanted)
-    )
-    return in_their_places(grads, wanted)
+    wanted = gradients.places_of(ctx.needs_input_grad)
+    grads = _linear_backward(*gradients.saved_arguments(ctx), grad, wanted)
+    return gradients.in_their_places(grads, wanted, len(_NAMES))
 
 
-def _fake_gradients(*arguments: Any) -> list[Tensor]:
-    *inputs, _, wanted = arguments
-    return fake_gradients(inputs, wanted, [LinearArguments(*inputs).weight])
+def _flops(*shapes: Any, out_shape: Any) -> Any:
+    """A formula is given each tensor's shape."""
+    return 2 * shapes[0][0] * shapes[0][1] * shapes[_WEIGHT][1]
 
 
+_check = bare_operator("check_linear")
 _linear = bind(
     "grouped_linear",
-    lambda rows, weight, *rest: rows.new_empty(rows.shape[0], weight.shape[1]),
-    _save,
+    lambda *given: given[0].new_empty(given[0].shape[0], given[_WEIGHT].shape[1]),
+    gradients.save_arguments,
     _backward,
 )
-_linear_backward = bind_final("grouped_linear_backward", _fake_gradients)
-
-
-def _flops(rows: Any, weight: Any, *rest: Any, out_shape: Any) -> Any:
-    """A formula is given each tensor's shape."""
-    return 2 * rows[0] * rows[1] * weight[1]
-
-
-def _backward_flops(*arguments: Any, out_shape: Any) -> Any:
-    *inputs, _, wanted = arguments
-    return (wanted & 0b11).bit_count() * _flops(*inputs, out_shape=None)
-
-
+_linear_backward = bind_final("grouped_linear_backward", gradients.fake_gradients(_NAMES))
 register_flop_formula(torch.ops.tokenyard.grouped_linear)(_flops)
-register_flop_formula(torch.ops.tokenyard.grouped_linear_backward)(_backward_flops)
+register_flop_formula(torch.ops.tokenyard.grouped_linear_backward)(
+    lambda *shapes, out_shape: len({0, _WEIGHT} & {*shapes[-1]}) * _flops(*shapes, out_shape=None)
+)
 
 
 def grouped_linear(rows: Tensor, weight: Tensor, plan: Plan, bias: Tensor | None = None) -> Tensor:
@@ -80,11 +65,16 @@ def grouped_linear(rows: Tensor, weight: Tensor, plan: Plan, bias: Tensor | None
     >>> grouped_linear(torch.ones(2, 1), torch.tensor([[[2.0]], [[3.0]]]), p).tolist()
     [[2.0], [3.0]]
     """
-    given = converted(linear_arguments(rows, weight, plan, bias), autocast_dtype(rows))
-    is_torchs = is_foreign(weight) or uses_torch(weight, given.rows.dtype)
-    if is_torchs or rows.is_meta:
-        check_ahead(given)
-    if is_torchs:
-        return grouped_mm.grouped_linear(given.rows, given.weight, given.bias, plan)
-    out: Tensor = _linear(*in_parts(given))
+    op = "grouped_linear"
+    checks.tensor(op, "rows", rows)
+    checks.tensor(op, "weight", weight)
+    checks.optional_tensor(op, "bias", bias)
+    check_arrays(op, plan)
+    dtype = autocast_dtype(rows)
+    rows, linear = rows.to(dtype) if dtype else rows, Linear(weight, bias).to(dtype)
+    flat = rows, *flat_plan(plan), *linear.flat(f"{op}: weight"), allows_tf32(rows)
+    takes_torch = is_foreign(weight) or uses_torch(weight, rows.dtype)
+    if takes_torch or rows.is_meta:
+        check_ahead(_check, flat)
+    out: Tensor = grouped_mm.grouped_linear(rows, linear, plan) if takes_torch else _linear(*flat)
     return out

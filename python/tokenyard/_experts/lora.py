@@ -26,9 +26,6 @@ class LoRA(NamedTuple):
     scale: float = 1.0
 
 
-LoRA.__module__ = "tokenyard"  # which pickles record
-
-
 def factors_of(op: str, name: str, lora: LoRA | None) -> tuple[Tensor | None, Tensor | None, float]:
     """Checks Python's types."""
     if lora is None:

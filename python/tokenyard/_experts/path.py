@@ -1,59 +1,52 @@
-"""Whose GEMMs a layer runs on. C++ chooses, unless the weights have a product of their own."""
+"""Whether a layer runs on PyTorch's GEMM. C++ chooses, unless a weight has a product of its own."""
 
 import operator
 from functools import cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tokenyard._experts.arguments import is_transposed
+from tokenyard._experts.gradients import is_transposed
 from tokenyard._formats.weight import QuantizedWeight
-from tokenyard._runtime.library import ERRORS, translated
+from tokenyard._runtime.library import translating
 from tokenyard._runtime.operator import PLAIN, bare_operator, constant_when_compiled
 
-_layer_path = bare_operator("layer_path")
-
-
-class Path(NamedTuple):
-    most_streamed_slots: int = -1
-    uses_torch: bool = False
+_torch_gemm = bare_operator("torch_gemm")
 
 
 @cache
-def _ask(device: torch.device, dtype: torch.dtype, *shape: int) -> Path:
+def _ask(device: torch.device, dtype: torch.dtype, flips: bool, *shape: int) -> tuple[bool, int]:
     if device.type != "cpu" and not (device.type == "cuda" and torch.cuda.is_available()):
-        return Path()
-    try:
-        with _disable_current_modes():  # a mode must see the same calls whether or not it is cached
-            return Path(*_layer_path(-1 if device.type == "cpu" else device.index, dtype, *shape))
-    except ERRORS as error:
-        raise translated(error) from None
+        return False, -1
+    with _disable_current_modes():  # A mode must see the same calls whether or not this is cached.
+        gpu = -1 if device.type == "cpu" else device.index
+        takes_torch, most_streamed_slots = translating(_torch_gemm, gpu, dtype, shape, flips)
+    return takes_torch, most_streamed_slots
 
 
 @constant_when_compiled
-def _constant(device: torch.device, dtype: torch.dtype, *shape: int) -> tuple[int, bool]:
-    most_streamed_slots, uses_torch = _ask(device, dtype, *shape)
-    return most_streamed_slots, uses_torch
-
-
-def path_of(weight: Tensor, dtype: torch.dtype) -> Path:
-    """For `w_down`, or the weight of a grouped_linear, in GEMMs of this dtype."""
-    if weight.dim() != 3:
-        return Path()
-    shape = [operator.index(size) for size in weight.shape]
-    layout = isinstance(weight, QuantizedWeight), bool(is_transposed(weight))
-    return Path(*_constant(weight.device, dtype, *shape, *layout))
+def _choice(device: torch.device, dtype: torch.dtype, flips: bool, *shape: int) -> tuple[bool, int]:
+    return _ask(device, dtype, flips, *shape)
 
 
 def may_use_torch(device: torch.device) -> bool:
-    """Whether any layer does. This asks for no shape, which would tie a compiled graph to it."""
-    return bool(_constant(device, torch.bfloat16, 1, 8, 8, False, False)[1])
+    """Says whether any layer does. It asks for no shape, which would tie a compiled graph to it."""
+    return _choice(device, torch.bfloat16, False, 1, 8, 8)[0]
 
 
-def uses_torch(weight: Tensor, dtype: torch.dtype) -> bool:
-    return may_use_torch(weight.device) and path_of(weight, dtype).uses_torch
+def uses_torch(weight: Tensor, dtype: torch.dtype, streamable_ids: Tensor | None = None) -> bool:
+    """`weight` is `w_down`, or that of a `grouped_linear`."""
+    if not may_use_torch(weight.device) or isinstance(weight, QuantizedWeight) or weight.dim() != 3:
+        return False
+    shape = [operator.index(size) for size in weight.shape]
+    takes_torch, most_slots = _choice(weight.device, dtype, bool(is_transposed(weight)), *shape)
+    if not takes_torch or streamable_ids is None:
+        return takes_torch
+    streams = streamable_ids.numel() <= most_slots
+    if torch.compiler.is_compiling():  # The number of slots may depend on data.
+        streams = torch.fx.experimental.symbolic_shapes.guard_or_false(streams)
+    return not streams
 
 
 @constant_when_compiled
@@ -63,6 +56,6 @@ def _overrides_operations(cls: type[Tensor]) -> bool:
 
 
 def is_foreign(weight: Tensor) -> bool:
-    """Whether it is another library's tensor subclass, such as torchao's."""
+    """Says whether it is another library's tensor subclass, such as torchao's."""
     is_ours = type(weight) in PLAIN or isinstance(weight, QuantizedWeight)
     return not is_ours and _overrides_operations(type(weight))

@@ -1,34 +1,57 @@
 """The tensors that each packed format is made of. C++ knows what their bits mean."""
 
+from itertools import starmap
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tokenyard._runtime import checks
+from tokenyard._runtime.operator import bare_operator
 
 FormatName = Literal["fp8", "mxfp4", "int4"]
 Block = tuple[int, int]
-E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Format(NamedTuple):
+    """The facts of src/core/formats, which C++ reports."""
+
+    number: int
     codes: torch.dtype
     per_byte: int
+    has_zeros: bool
     scales: tuple[torch.dtype, ...]
+    byte_scales: torch.dtype | None
+    """A scale that is given as uint8 is read as this."""
     fitted_scales: torch.dtype
-    """What `quantize` gives."""
+    """`quantize` gives scales of this dtype."""
     block: Block
-    has_zeros: bool = False
+    has_fixed_block: bool
 
 
-# In the order of C++'s WeightFormat.
-FORMATS = {
-    "fp8": Format(torch.float8_e4m3fn, 1, _FLOATS + E8M0, torch.float32, (128, 128)),
-    "mxfp4": Format(torch.uint8, 2, E8M0, torch.uint8, (1, 32)),
-    "int4": Format(torch.uint8, 2, _FLOATS, torch.bfloat16, (1, 32), has_zeros=True),
-}
+def _parsed(number: int, line: str) -> tuple[str, Format]:
+    name, codes, per_byte, zeros, floats, byte, fitted, outputs, inputs, fixed = line.split(",")
+    byte_scales = getattr(torch, byte) if byte else None
+    return name, Format(
+        number,
+        codes=getattr(torch, codes),
+        per_byte=int(per_byte),
+        has_zeros=zeros == "1",
+        scales=_FLOATS * int(floats) + ((torch.uint8, byte_scales) if byte_scales else ()),
+        byte_scales=byte_scales,
+        fitted_scales=getattr(torch, fitted),
+        block=(int(outputs), int(inputs)),
+        has_fixed_block=fixed == "1",
+    )
+
+
+FORMATS = dict(starmap(_parsed, enumerate(bare_operator("formats")().splitlines())))
+
+
+def format_of(packing: list[int]) -> Format:
+    """`packing` is as the operators take it."""
+    return list(FORMATS.values())[packing[0]]
 
 
 def format_named(op: str, name: str) -> Format:
@@ -42,8 +65,8 @@ def checked_block(op: str, name: str, block: Any) -> Block:
     if not isinstance(block, (tuple, list)) or len(block) != 2:
         raise checks.wrong_type(op, "block", block, "a pair of sizes: (outputs, inputs)")
     outputs, inputs = (checks.integer(op, "a size of block", size, 1) for size in block)
-    if name == "mxfp4" and (outputs, inputs) != FORMATS[name].block:
-        raise ValueError(f"{op}: block is {tuple(block)}, but mxfp4's is always (1, 32)")
+    if FORMATS[name].has_fixed_block and (outputs, inputs) != (usual := FORMATS[name].block):
+        raise ValueError(f"{op}: block is {tuple(block)}, but {name}'s is always {usual}")
     if inputs % FORMATS[name].per_byte != 0:
         raise ValueError(f"{op}: block is {tuple(block)}, which would split a byte of {name}")
     return outputs, inputs

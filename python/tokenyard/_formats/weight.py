@@ -26,6 +26,7 @@ _dequantize = bind("dequantize", lambda *arguments: None)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # Values that `quantize` packs at a time. It copies them if their rows are not dense.
 _CHUNK = 1 << 26
+_PICKLE_VERSION = 1
 
 
 class _Facts(NamedTuple):
@@ -67,7 +68,6 @@ class QuantizedWeight(Tensor):
     (torch.Size([1, 1, 32]), [1.0, 0.5])
     """
 
-    __module__ = "tokenyard"  # which pickles record
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     format: FormatName
@@ -104,7 +104,7 @@ class QuantizedWeight(Tensor):
         dtype = self.dtype if dtype is None else dtype
         checks.one_of("dequantize", "dtype", dtype, _DTYPES)
         out = self.codes.new_empty(_stored_shape(self.format, self.codes), dtype=dtype)
-        _dequantize(out, self.codes, self.scales, self.zeros, packing_of(self))
+        _dequantize(*self._operands(), out)
         return out.mT if self._is_transposed else out
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -141,6 +141,21 @@ class QuantizedWeight(Tensor):
         torch._C.TensorBase.data.__set__(self, other)  # type: ignore[attr-defined]
         self.format, self.block, _, self._is_transposed = other._facts()
         self.codes, self.scales, self.zeros = other.codes, other.scales, other.zeros
+
+    def _operands(self) -> tuple[Any, ...]:
+        return self.codes, self.scales, self.zeros, [FORMATS[self.format].number, *self.block]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_version_of_pickle": _PICKLE_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.2 wrote version 1 without saying so."""
+        if (version := state.get("_version_of_pickle", 1)) > _PICKLE_VERSION:
+            raise ValueError(
+                f"this QuantizedWeight was saved in version {version} by a newer tokenyard, but "
+                f"this one reads up to {_PICKLE_VERSION}. Upgrade tokenyard."
+            )
+        vars(self).update({k: v for k, v in state.items() if k != "_version_of_pickle"})
 
     def _parts(self) -> list[Tensor]:
         return [getattr(self, name) for name in self.__tensor_flatten__()[0]]
@@ -201,9 +216,15 @@ def assemble(facts: _Facts, codes: Tensor, scales: Tensor, zeros: Tensor | None)
     return weight
 
 
-def packing_of(weight: QuantizedWeight) -> list[int]:
-    """The format and the block, as the operators take them."""
-    return [list(FORMATS).index(weight.format), *weight.block]
+def parts_of(weight: Tensor, name: str) -> tuple[Any, ...]:
+    """Gives any weight as the operators take it: values or codes, scales, zeros and packing."""
+    if not isinstance(weight, QuantizedWeight):
+        return weight, None, None, []
+    if weight._is_transposed:
+        raise ValueError(
+            f"{name} is a transposed QuantizedWeight, but must be packed along its inputs"
+        )
+    return weight._operands()
 
 
 def _moved(weight: QuantizedWeight, **options: Any) -> QuantizedWeight | None:
@@ -253,7 +274,6 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     _aten.slice.Tensor: _sliced,
     _aten.copy_.default: _copied,
 }
-torch.serialization.add_safe_globals([QuantizedWeight])
 
 
 def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) -> QuantizedWeight:
@@ -286,10 +306,11 @@ def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) 
     step = max(1, _CHUNK // max(1, outputs * inputs))
     for first in range(0, experts, step):
         part = packed._mapped(lambda t, first=first: t[first : first + step])  # type: ignore[misc]
-        _quantize(
-            weight[first : first + step], part.codes, part.scales, part.zeros, packing_of(part)
-        )
-    is_nan = packed.scales == 255 if packed.scales.dtype == torch.uint8 else packed.scales.isnan()
+        _quantize(*part._operands(), weight[first : first + step])
+    scales = packed.scales
+    if scales.dtype == torch.uint8 and traits.byte_scales:
+        scales = scales.view(traits.byte_scales).bfloat16()
+    is_nan = scales.isnan()
     if not weight.is_meta and is_nan.any():
         expert = int(is_nan.flatten(1).any(1).nonzero()[0])
         raise ValueError(f"{op}: expert {expert} of weight holds NaN or infinity")

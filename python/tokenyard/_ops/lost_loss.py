@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
+from tokenyard._runtime.operator import constant_when_compiled
+
 
 class _RefuseBackward(torch.autograd.Function):
     """Checkpointing replaces this node by its own on the tensors that its function returns."""
@@ -28,9 +30,10 @@ class _RefuseBackward(torch.autograd.Function):
         )
 
 
+@constant_when_compiled
 def _is_inside_function() -> bool:
     """`torch.no_grad` leaves forward-mode gradients on, but an `autograd.Function` does not."""
-    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
+    return not torch._C._is_fwd_grad_enabled()
 
 
 class _LostLoss(Tensor):
@@ -59,4 +62,4 @@ def _with_refusal(loss: Tensor) -> Tensor:
 
 def guarded(loss: Tensor) -> Tensor:
     """Returns the loss as it is, unless an `autograd.Function` is keeping it from the graph."""
-    return _with_refusal(loss) if _is_inside_function() else loss
+    return _with_refusal(loss) if not torch.is_grad_enabled() and _is_inside_function() else loss

@@ -79,7 +79,7 @@ _plan = bind("plan", _fake_from_ids)
 _plan_from_mask = bind("plan_from_mask", _fake_from_mask)
 
 
-def seating(op: str, priority: Priority) -> tuple[bool, Tensor | None]:
+def split_priority(op: str, priority: Priority) -> tuple[bool, Tensor | None]:
     """Whether slots are seated by choice, and any priorities."""
     if isinstance(priority, Tensor):
         return False, priority.detach()
@@ -125,7 +125,7 @@ def plan(
             expert_ids,
             checks.integer("plan", "num_experts", num_experts, 1, MAX_EXPERTS),
             _or_absent("plan", "capacity", capacity),
-            *seating("plan", priority),
+            *split_priority("plan", priority),
             checks.integer("plan", "align", align, 1),
             bool(check),
         )
@@ -160,7 +160,7 @@ def plan_from_mask(
             mask.detach() if mask.dtype in _MASK_DTYPES else mask.bool(),
             _or_absent(op, "num_rows", num_rows),
             _or_absent(op, "capacity", capacity),
-            seating(op, priority)[1],
+            split_priority(op, priority)[1],
             checks.integer(op, "align", align, 1),
         )
     )

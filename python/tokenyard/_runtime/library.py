@@ -1,8 +1,9 @@
 """Loads the compiled library."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch
 
@@ -43,6 +44,14 @@ def translated(error: Exception) -> Exception:
     return next((known(text) for known in kinds if known.__name__ == kind), error)
 
 
+def translating(operator: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a bare operator, and raises the exception that its error names."""
+    try:
+        return operator(*arguments)
+    except ERRORS as error:
+        raise translated(error) from None
+
+
 def build_info() -> BuildInfo:
     """Describes this build.
 
@@ -50,10 +59,7 @@ def build_info() -> BuildInfo:
     CPU-only build), `cpu_isa`, the instruction set that the CPU kernels use, and `gemm`, which is
     the setting of TOKENYARD_GEMM: "auto", "portable" or "torch".
     """
-    try:
-        version, architectures, cpu_isa, gemm = torch.ops.tokenyard.build_info.bare()
-    except ERRORS as error:
-        raise translated(error) from None
+    version, architectures, cpu_isa, gemm = translating(torch.ops.tokenyard.build_info.bare)
     return BuildInfo(
         version=version,
         cuda_architectures=architectures.split(",") if architectures else None,

@@ -8,7 +8,7 @@ from torch import is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from tokenyard._runtime.library import ERRORS, translated
+from tokenyard._runtime.library import ERRORS, translated, translating
 
 Gradients = tuple[torch.Tensor | None, ...]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -18,7 +18,7 @@ Save = Callable[[Any, tuple[Any, ...], Any], None]
 _is_transforming = torch._C._are_functorch_transforms_active
 _any_requires_grad = torch._C._any_requires_grad
 PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
-_PLAIN_OR_NONE = PLAIN | {type(None)}
+_PLAIN_OR_OPTION = PLAIN | {type(None), list, float, int, bool}
 _written_in_python: dict[str, Callable[..., Any]] = {}
 
 
@@ -36,19 +36,23 @@ def bare_operator(name: str) -> Callable[..., Any]:
     return getattr(overload, "_op", overload)  # one Python call fewer
 
 
+def argument_names(name: str) -> list[str]:
+    return [
+        argument.name for argument in getattr(torch.ops.tokenyard, name).default._schema.arguments
+    ]
+
+
 def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
-def are_plain(tensors: tuple[Any, ...], optional: tuple[Any, ...]) -> bool:
-    """Whether these are ordinary tensors, in a call that nothing traces or records."""
+def is_plain_call(arguments: tuple[Any, ...]) -> bool:
+    """Says whether all tensors are ordinary ones, in a call that no transform records."""
     return (
-        not is_compiling()
-        and PLAIN.issuperset(map(type, tensors))
-        and _PLAIN_OR_NONE.issuperset(map(type, optional))
-        and not (is_grad_enabled() and _any_requires_grad(*tensors, *optional))
+        _PLAIN_OR_OPTION.issuperset(map(type, arguments))
+        and not (is_grad_enabled() and _any_requires_grad(*arguments))
         and forward_ad._current_level < 0
         and not _is_transforming()
     )
@@ -76,10 +80,7 @@ def bind(
         bare = bare_operator(name)
 
     def run(*args: Any) -> Any:
-        try:
-            output = bare(*args)
-        except ERRORS as error:
-            raise translated(error) from None
+        output = translating(bare, *args)
         return tuple(output) if isinstance(output, list) else output  # autograd tracks no list
 
     if save is None or backward is None:

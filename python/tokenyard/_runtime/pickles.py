@@ -1,19 +1,28 @@
-"""Pickles name classes and functions by their modules, some of which have moved since."""
+"""Pickles name classes and functions by their modules, so each one gets its public name."""
 
 import sys
+from types import ModuleType
 
 import torch
 
-# Each module that a release's pickles can name, where it is now, and its plain records.
-_MOVED = {
-    "tokenyard._activation": ("tokenyard._experts.activation", "Activation"),
-    "tokenyard._moe": ("tokenyard.nn._moe", "RoutingStats"),
-    "tokenyard._plan": ("tokenyard._ops.plan", "Plan"),
+# Releases 0.1 and 0.2 pickled these records under private modules, some of which have moved since.
+_OLD_MODULES = {
+    "tokenyard._experts.activation": ("Activation", "tokenyard._activation"),
+    "tokenyard.nn._moe": ("RoutingStats", "tokenyard._moe"),
+    "tokenyard._ops.plan": ("Plan", "tokenyard._plan"),
 }
 
 
-def keep_old_names() -> None:
+def use_public_names(*modules: ModuleType) -> None:
+    for module in modules:
+        for name in module.__all__:
+            if isinstance(value := getattr(module, name), type):
+                value.__module__ = module.__name__
+
+
+def open_old_pickles() -> None:
     """A program that allows a record for `torch.load` allows it under today's name alone."""
-    for old, (new, record) in _MOVED.items():
-        module = sys.modules[old] = sys.modules[new]
-        torch.serialization.add_safe_globals([(getattr(module, record), f"{old}.{record}")])
+    for name, (record, older_name) in _OLD_MODULES.items():
+        module = sys.modules[older_name] = sys.modules[name]
+        aliases = [(getattr(module, record), f"{old}.{record}") for old in (name, older_name)]
+        torch.serialization.add_safe_globals([*aliases])

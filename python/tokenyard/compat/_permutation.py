@@ -24,7 +24,7 @@ def _fake_chunks(sizes: Tensor, order: Tensor, num_rows: int) -> tuple[Tensor, T
     return rows, rows.new_empty(num_rows)
 
 
-plan_from_seats = bind("plan_from_seats", _fake_seats)
+plan_from_destinations = bind("plan_from_destinations", _fake_seats)
 _plan_from_chunks = bind("plan_from_chunks", _fake_chunks)
 
 
@@ -66,9 +66,9 @@ def _seats(row_map: Tensor, num_rows: int, pad_offsets: Tensor | None) -> tuple[
     """A plan's rows and sources."""
     flat = row_map.reshape(1, -1)
     if pad_offsets is None:
-        rows, sources = plan_from_seats(None, flat, num_rows)
+        rows, sources = plan_from_destinations(None, flat, num_rows)
     else:
-        rows, sources = plan_from_seats(
+        rows, sources = plan_from_destinations(
             flat + 1, (row_map + pad_offsets.int()).view(1, -1), num_rows
         )
     return rows.view(row_map.shape), sources

@@ -16,7 +16,7 @@ from tokenyard._ops.movement import combine_backward_op, combine_op, dispatch_op
 from tokenyard._ops.scores import pick_scores, place_scores
 from tokenyard._runtime import checks
 from tokenyard._runtime.operator import bind
-from tokenyard.compat._permutation import plan_from_seats
+from tokenyard.compat._permutation import plan_from_destinations
 
 __all__ = [
     "MoeCombine",
@@ -50,7 +50,9 @@ def _seats(op: str, s: int, ec: int, mask: Tensor, dest_idx: Tensor) -> tuple[Te
     _expect(op, "dest_idx", dest_idx, k=mask.shape[0], s=s)
     if mask.dtype not in (torch.int32, torch.int64):
         mask = (mask != 0).int()
-    seats: tuple[Tensor, Tensor] = plan_from_seats(mask, dest_idx, checks.integer(op, "ec", ec))
+    seats: tuple[Tensor, Tensor] = plan_from_destinations(
+        mask, dest_idx, checks.integer(op, "ec", ec)
+    )
     return seats
 
 

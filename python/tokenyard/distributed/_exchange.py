@@ -1,4 +1,4 @@
-"""What ranks tell each other before any row travels: sizes, terms and failures."""
+"""What ranks tell each other before any row travels: sizes, settings and failures."""
 
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ def compares_arguments(group: Any, device: torch.device, capacity: object) -> bo
     )
 
 
-class Terms(NamedTuple):
+class Settings(NamedTuple):
     """What all ranks must agree on."""
 
     local_experts: int = 0
@@ -43,7 +43,7 @@ class Terms(NamedTuple):
     capacity: int = 0
 
 
-_TERM_NAMES = (
+_SETTING_NAMES = (
     "the number of local experts",
     "the hidden width",
     "the dtype (0 to 3: bfloat16, float32, float16, float64)",
@@ -66,19 +66,19 @@ def no_numbers(group: Any, device: torch.device) -> Tensor:
     return torch.zeros(group.size(), NUMBERS, dtype=torch.int64, device=device)
 
 
-def swap_numbers(op: str, group: Any, numbers: Tensor, terms: Terms) -> list[list[list[int]]]:
+def swap_numbers(op: str, group: Any, numbers: Tensor, settings: Settings) -> list[list[list[int]]]:
     """Sends row r of `numbers` to rank r, and waits for the device, once.
 
     Returns the columns sent and the columns received. If a rank has failed, or the ranks disagree
-    on the terms, all of them raise.
+    on the settings, all of them raise.
     """
-    sent, (failures, *received) = _swap(group, [False, *terms], numbers)
+    sent, (failures, *received) = _swap(group, [False, *settings], numbers)
     if any(failures):
         ranks = [rank for rank, has_failed in enumerate(failures) if has_failed]
         raise ValueError(
             f"{op}: the call failed on the group's ranks {ranks}, whose errors say why"
         )
-    for name, by_rank in zip(_TERM_NAMES, received, strict=False):
+    for name, by_rank in zip(_SETTING_NAMES, received, strict=False):
         if len(set(by_rank)) > 1:
             raise ValueError(f"{op}: {name} must be the same on all ranks, but is {by_rank}")
     return [sent[-NUMBERS:], received[-NUMBERS:]]
@@ -95,4 +95,4 @@ def report_failure(group: Any, capacity: object, *tensors: object) -> None:
     devices = [t.device for t in tensors if isinstance(t, Tensor) and t.device.type in served]
     device = devices[0] if devices else torch.device(next(iter(served)))
     if compares_arguments(group, device, capacity):
-        _swap(group, [True, *Terms()], no_numbers(group, device))
+        _swap(group, [True, *Settings()], no_numbers(group, device))

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from tokenyard._experts.layer import Linear, expert_mlp, unfused_rows
+from tokenyard._experts.arguments import Linear
+from tokenyard._experts.layer import expert_mlp
 from tokenyard._experts.lora import LoRA
+from tokenyard._experts.unfused import unfused_rows
 from tokenyard._formats.weight import QuantizedWeight
 from tokenyard._ops.movement import combine
 from tokenyard._ops.plan import plan

@@ -4,17 +4,17 @@ import copy
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple, cast, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter, functional
 from torch.utils import _pytree
 
+from tokenyard._experts.activate import dense_mlp
 from tokenyard._experts.activation import SWIGLU, AnyActivation, check_activation, up_parts
-from tokenyard._experts.arguments import FLOATS
-from tokenyard._experts.dense import dense_mlp
-from tokenyard._experts.layer import expert_mlp, is_streamed, wants_grad
+from tokenyard._experts.arguments import FLOATS, Layer, Linear
+from tokenyard._experts.layer import run
 from tokenyard._ops.balance import balance_loss, z_loss
 from tokenyard._ops.plan import plan
 from tokenyard._ops.route import Score, route
@@ -144,7 +144,6 @@ class MoE(torch.nn.Module, HoldsExperts):
         self.register_parameter("shared_down", matrices(hidden, shared_width) if shares else None)
         bias = torch.empty(num_experts, device=device, dtype=torch.float32)
         self.register_buffer("balance_bias", bias if balance_bias else None)
-        self.register_state_dict_post_hook(_mark_shards)
         self.reset_parameters()
 
     def _check_options(self) -> None:
@@ -248,20 +247,14 @@ class MoE(torch.nn.Module, HoldsExperts):
             if group is not None:
                 report_failure(group, self.capacity_factor, experts[0])
             raise
-        rest, shared = (weights, *experts, self.activation), self._shared(x)
+        layer = Layer(x, weights, Linear(experts[0]), Linear(experts[1]), self.activation, ids=ids)
+        shared = self._shared(x)
         if group is not None:
-            y = _expert_parallel.expert_mlp(
-                x, ids, *rest, group=group, add=cast(Tensor, shared), capacity=capacity
-            )
+            y = _expert_parallel.run(layer, group, capacity, "token", shared)
         else:
             add = None if shared is None else shared.compute()
-            # Ids allow the decoding path. A compiled graph leaves that choice to the operator.
-            is_decoding = planned is not None and (
-                capacity is None
-                and not wants_grad((x, *rest, add))
-                and (torch.compiler.is_compiling() or is_streamed(ids, self.w_down, x.dtype))
-            )
-            y = expert_mlp(x, ids if planned is None or is_decoding else planned, *rest, add=add)
+            # Ids would stand for the slots that a capacity has dropped, too.
+            y = run(layer._replace(add=add, ids=ids if capacity is None else None, plan=planned))
         if planned is None or not stats:
             return y, None
         balance = balance_loss(self._shares(logits), planned.demand, mask=mask)
@@ -340,6 +333,8 @@ class MoE(torch.nn.Module, HoldsExperts):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for key in [key for key, hook in self._state_dict_hooks.items() if hook is _mark_shards]:
+            del self._state_dict_hooks[key]
         self._guard_experts()
 
     def _guard_experts(self) -> None:
@@ -365,6 +360,13 @@ class MoE(torch.nn.Module, HoldsExperts):
             self.balance_bias = before.to(after.device, torch.float32)
         return self
 
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key in (prefix + name for name in EXPERT_WEIGHTS if self.group is not None):
+            destination[key] = as_shard(destination[key], self.group)
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name in EXPERT_WEIGHTS:
             key = prefix + name
@@ -375,7 +377,5 @@ class MoE(torch.nn.Module, HoldsExperts):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-def _mark_shards(layer: MoE, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    if layer.group is not None:
-        for name in EXPERT_WEIGHTS:
-            state[prefix + name] = as_shard(state[prefix + name], layer.group)
+def _mark_shards(*arguments: Any) -> None:
+    """Layers that releases 0.1 and 0.2 pickled name this hook. Loading takes it off them."""

@@ -1,13 +1,11 @@
 // Checked arguments of the drop-ins' index work. An absent matrix has null data.
 #pragma once
 
-#include <cstdint>
-
 #include "core/plan/jobs.h"
 
 namespace tokenyard::detail {
 
-struct SeatsJob {
+struct DestinationsJob {
   ConstMatrix mask;  // optional
   ConstMatrix dest_idx;
   int32_t num_rows;
@@ -15,8 +13,8 @@ struct SeatsJob {
   int32_t* sources;
 
   [[nodiscard]] TOKENYARD_INLINE int32_t row(int64_t token, int64_t choice) const {
-    const int32_t seat = checked_index(integer_at(dest_idx, choice, token), num_rows);
-    return mask.data == nullptr || integer_at(mask, choice, token) != 0 ? seat : -1;
+    const int32_t wanted = checked_index(integer_at(dest_idx, choice, token), num_rows);
+    return mask.data == nullptr || integer_at(mask, choice, token) != 0 ? wanted : -1;
   }
 };
 
@@ -38,7 +36,7 @@ struct ChunksJob {
     return value < 0 || value > num_rows ? 0 : value;
   }
 
-  TOKENYARD_INLINE void seat(int64_t token, int64_t row) const {
+  TOKENYARD_INLINE void assign_row(int64_t token, int64_t row) const {
     if (token >= num_rows || row >= num_rows) return;
     rows[token] = static_cast<int32_t>(row);
     sources[row] = static_cast<int32_t>(token);
@@ -49,11 +47,11 @@ struct ChunksJob {
 struct ScoresJob {
   ConstMatrix in;
   Matrix out;
-  Routes routes;  // num_rows is E * capacity
+  RowMap row_map;  // num_rows is E * capacity
   int32_t capacity;
 
   [[nodiscard]] TOKENYARD_INLINE int32_t expert(int32_t token, int32_t choice) const {
-    const int32_t row = routes.row(token, choice);
+    const int32_t row = row_map.row(token, choice);
     return row < 0 ? -1 : row / capacity;
   }
 };

@@ -1,7 +1,7 @@
 #include "tokenyard/detail/activate.h"
 
 #include "core/backend.h"
-#include "core/experts/checks.h"
+#include "core/check.h"
 
 namespace tokenyard::detail {
 namespace {
@@ -10,12 +10,10 @@ constexpr Check kCheck("expert_mlp");
 
 ActivateJob job_of(const ConstMatrix& pre, const Plan& plan, const ConstMatrix& weights,
                    const Activation& activation) {
-  const Routes routes = kCheck.routes(plan);
-  kCheck.floats("the pre-activation", pre);
-  kCheck.shape("the pre-activation", pre, routes.num_rows, pre.cols, "one per row of the plan");
-  kCheck.floats("weights", weights);
-  kCheck.shape("weights", weights, plan.num_tokens, plan.k, "one per slot");
-  return {pre, weights, routes, activation,
+  const RowMap row_map = kCheck.row_map(plan);
+  kCheck.floats("the pre-activation", pre, row_map.num_rows, pre.cols, "one per row of the plan");
+  kCheck.floats("weights", weights, plan.num_tokens, plan.k, "one per slot");
+  return {pre, weights, row_map, activation,
           kCheck.range("the expert width", kCheck.width(activation, pre.cols), 1)};
 }
 
@@ -24,7 +22,7 @@ ActivateJob job_of(const ConstMatrix& pre, const Plan& plan, const ConstMatrix& 
 void activate(const Device& device, ConstMatrix pre, const Plan& plan, ConstMatrix weights,
               const Activation& activation, Matrix out) {
   ActivateJob job = job_of(pre, plan, weights, activation);
-  job.out = checked_result(kCheck, "out", out, pre.dtype, pre.rows, job.width, "one per gate");
+  job.out = kCheck.result("out", out, pre.dtype, pre.rows, job.width, "one per gate");
   std::visit([&](const auto& on) { backend::activate(on, job); }, device);
 }
 
@@ -35,10 +33,9 @@ void activate_backward(const Device& device, ConstMatrix grad, ConstMatrix pre, 
   kCheck.dtype("grad", grad, pre.dtype);
   kCheck.shape("grad", grad, pre.rows, job.width, "like the activation");
   job.grad = grad;
-  job.grad_pre =
-      checked_result(kCheck, "grad_pre", grad_pre, pre.dtype, pre.rows, pre.cols, "like pre");
-  job.grad_weights = checked_result(kCheck, "grad_weights", grad_weights, weights.dtype,
-                                    weights.rows, weights.cols, "one per slot");
+  job.grad_pre = kCheck.result("grad_pre", grad_pre, pre.dtype, pre.rows, pre.cols, "like pre");
+  job.grad_weights = kCheck.result("grad_weights", grad_weights, weights.dtype, weights.rows,
+                                   weights.cols, "one per slot");
   std::visit([&](const auto& on) { backend::activate_backward(on, job); }, device);
 }
 

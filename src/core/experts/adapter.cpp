@@ -22,103 +22,100 @@ bool can_stand_for(const FactorView<Void>& given, const Factor& wanted) {
 
 }  // namespace
 
-Linear Adapter::Own::linear(bool transposed) const {
-  const ConstFactor used = can_stand_for(given, copy) ? given : readable(copy);
-  const ConstFactor stored = transposed ? transpose(used) : used;
-  return {
-      {stored.data, stored.dtype, stored.rows, stored.cols}, stored.expert_stride, transposed, {}};
-}
-
-Adapter::Adapter(Arena& arena, const ExpertLinear& linear, int32_t num_experts, int64_t num_rows,
-                 bool is_backward)
-    : rank_(padded_rank(linear.lora)),
-      num_experts_(num_experts),
-      transposed_(linear.transposed),
-      allows_tf32_(linear.allow_tf32) {
-  if (!linear.lora || rank_ == 0) return;
-  const DType dtype = linear.weight.dtype;
-  const int64_t inputs = linear.lora->a.cols;
-  const int64_t outputs = linear.lora->b.rows;
-  const auto room = [&](int64_t size) { return arena.matrix(dtype, num_experts * size, rank_); };
-  scale_ = linear.lora->scale;
-  a_ = {linear.lora->a, dense_factor(room(inputs), rank_, inputs, transposed_)};
-  b_ = {linear.lora->b, dense_factor(room(outputs), outputs, rank_, transposed_)};
-  low_inputs = arena.matrix(dtype, num_rows, rank_);
+Adapter::Adapter(Arena& arena, const Gemms& gemms, const Linear& linear, bool is_backward)
+    : gemms_(gemms), linear_(linear), rank_(padded_rank(linear)) {
+  if (rank_ == 0) return;
+  const auto room = [&](int64_t rows) { return arena.matrix(linear.weight.dtype, rows, rank_); };
+  const int64_t experts = gemms.tiles.num_experts;
+  a_ = dense_factor(room(experts * linear.inputs()), rank_, linear.inputs(), linear.transposed);
+  b_ = dense_factor(room(experts * linear.outputs()), linear.outputs(), rank_, linear.transposed);
+  low_inputs = room(gemms.tiles.num_rows);
   if (!is_backward) return;
-  low_grad_ = arena.matrix(dtype, num_rows, rank_);
-  sums_ = room(greater(inputs, outputs));
+  low_grad_ = room(gemms.tiles.num_rows);
+  gradient_ = room(experts * greater(linear.inputs(), linear.outputs()));
 }
 
-void Adapter::prepare(const Passes& run) const {
+Linear Adapter::as_weight(const ConstFactor& given, const Factor& copy) const {
+  const ConstFactor used = can_stand_for(given, copy) ? given : readable(copy);
+  const ConstFactor stored = linear_.transposed ? transpose(used) : used;
+  return {.weight = {stored.data, stored.dtype, stored.rows, stored.cols},
+          .expert_stride = stored.expert_stride,
+          .transposed = linear_.transposed,
+          .allows_tf32 = linear_.allows_tf32};
+}
+
+void Adapter::copy_factor(const ConstFactor& in, const Factor& out) const {
+  if (out.rows * out.cols == 0) return;
+  const bool flips = out.row_stride < out.col_stride;  // The kernels write along the rows.
+  const CopyFactorJob job{gemms_.tiles.num_experts, flips ? transpose(in) : in,
+                          flips ? transpose(out) : out};
+  gemms_.launch("convert a LoRA's factor", [&](const auto& on) { backend::copy_factor(on, job); });
+}
+
+void Adapter::prepare() const {
+  if (!can_stand_for(linear_.lora.a, a_)) copy_factor(linear_.lora.a, a_);
+  if (!can_stand_for(linear_.lora.b, b_)) copy_factor(linear_.lora.b, b_);
+}
+
+void Adapter::project(const Operand& in, const Linear& map, const Matrix& low) const {
   if (rank_ == 0) return;
-  for (const Own* own : {&a_, &b_}) {
-    if (!can_stand_for(own->given, own->copy))
-      run.copy_factor({num_experts_, own->given, own->copy});
-  }
+  gemms_.run("LoRA's projection", {.epilogue = Epilogue::kLinear,
+                                   .rows = in.rows,
+                                   .gathers = in.gathers,
+                                   .linear = map,
+                                   .out = low,
+                                   .scale = linear_.lora.scale});
 }
 
-void Adapter::project(const Passes& run, const Operand& in, const Linear& map,
-                      const Matrix& low) const {
-  if (rank_ == 0) return;
-  run.gemm({.epilogue = Epilogue::kLinear,
-            .rows = in.rows,
-            .gathers = in.gathers,
-            .linear = map,
-            .allows_tf32 = allows_tf32_,
-            .out = low,
-            .scale = scale_});
+void Adapter::project_inputs(const Operand& inputs, const Matrix& low) const {
+  project(inputs, as_weight(linear_.lora.a, a_), low);
 }
 
-void Adapter::take_inputs(const Passes& run, const Operand& inputs, const Matrix& low) const {
-  project(run, inputs, a_.linear(transposed_), low);
+void Adapter::project_gradient(const Operand& grad) const {
+  project(grad, as_weight(linear_.lora.b, b_).adjoint(), low_grad_);
 }
 
-void Adapter::take_gradient(const Passes& run, const Operand& grad) const {
-  project(run, grad, b_.linear(transposed_).adjoint(), low_grad_);
-}
-
-GemmJob Adapter::forward(const Passes& run, GemmJob job, const Matrix& low) const {
+GemmJob Adapter::forward(GemmJob job, const Matrix& low) const {
   if (rank_ == 0) return job;
-  take_inputs(run, {job.rows, job.gathers}, low);
+  project_inputs({job.rows, job.gathers}, low);
   job.low_rows = low;
-  job.low_linear = b_.linear(transposed_);
+  job.low_linear = as_weight(linear_.lora.b, b_);
   return job;
 }
 
 GemmJob Adapter::backward(GemmJob job) const {
   if (rank_ == 0) return job;
   job.low_rows = low_grad_;
-  job.low_linear = a_.linear(transposed_).adjoint();
+  job.low_linear = as_weight(linear_.lora.a, a_).adjoint();
   return job;
 }
 
-void Adapter::outer_sums(const Passes& run, const Operand& wide, const ConstMatrix& low,
-                         const Factor& out) const {
+void Adapter::outer_product(const Operand& wide, const ConstMatrix& low, const Factor& out) const {
   if (rank_ == 0) return;
   const bool transposes = out.row_stride < out.col_stride;
-  const Factor sums = dense_factor(sums_, out.rows, rank_, transposes);
-  const bool is_direct = can_stand_for(out, sums);
-  const Factor stored = transposes ? transpose(sums) : sums;
-  run.gemm({.epilogue = Epilogue::kWeightGradient,
-            .rows = wide.rows,
-            .gathers = true,
-            .allows_tf32 = allows_tf32_,
-            .out = {is_direct ? out.data : sums.data, sums.dtype, stored.rows, stored.cols},
-            .right = low,
-            .out_stride = sums.expert_stride,
-            .transposes_out = transposes},
-           wide.gathers);
-  if (!is_direct) run.copy_factor({num_experts_, readable(sums), out});
+  const Factor padded = dense_factor(gradient_, out.rows, rank_, transposes);
+  const bool is_direct = can_stand_for(out, padded);
+  const Factor stored = transposes ? transpose(padded) : padded;
+  gemms_.run("LoRA's gradient",
+             {.epilogue = Epilogue::kWeightGradient,
+              .rows = wide.rows,
+              .gathers = true,
+              .linear = {.allows_tf32 = linear_.allows_tf32},
+              .out = {is_direct ? out.data : padded.data, padded.dtype, stored.rows, stored.cols},
+              .right = low,
+              .out_stride = padded.expert_stride,
+              .transposes_out = transposes},
+             {}, wide.gathers);
+  if (!is_direct) copy_factor(readable(padded), out);
 }
 
-void Adapter::gradient_of_a(const Passes& run, const Operand& inputs,
-                            const LinearGradients& out) const {
-  if (out.lora_a) outer_sums(run, inputs, low_grad_, transpose(*out.lora_a));
+void Adapter::gradient_of_a(const Operand& inputs, const LinearGradients& out) const {
+  if (out.lora_a) outer_product(inputs, low_grad_, transpose(*out.lora_a));
 }
 
-void Adapter::gradient_of_b(const Passes& run, const Operand& grad, const ConstMatrix& low,
+void Adapter::gradient_of_b(const Operand& grad, const ConstMatrix& low,
                             const LinearGradients& out) const {
-  if (out.lora_b) outer_sums(run, grad, low, *out.lora_b);
+  if (out.lora_b) outer_product(grad, low, *out.lora_b);
 }
 
 }  // namespace tokenyard::detail

@@ -5,9 +5,7 @@
 #include <variant>
 
 #include "core/backend.h"
-#include "core/formats/checks.h"
-#include "core/strides.h"
-#include "tokenyard/detail/formats.h"
+#include "core/check.h"
 
 namespace tokenyard {
 namespace detail {
@@ -35,35 +33,32 @@ void find_regularity(Packed& packed) {
 
 }  // namespace
 
-int codes_per_byte(WeightFormat format) {
-  int count = 1;
-  visit_format(format, [&]<class Format>(Format) { count = 8 / Format::kBits; });
-  return count;
+const FormatInfo& checked_format(const Check& check, WeightFormat format) {
+  return Formats::kInfos[check.range("the format", static_cast<int>(format), 0,
+                                     Formats::kCount - 1)];
 }
 
 Packed checked_packed(const Check& check, Check::Name name, const QuantizedWeight& weight,
                       int64_t num_experts) {
   // A decoding step makes this check, so the names are put together only when it fails.
   const auto fail = [&](const auto&... parts) { check.fail(name, "'s ", parts...); };
-  if (!is_known(weight.format)) fail("format is unknown: ", static_cast<int64_t>(weight.format));
-  int bits = 0;
-  visit_format(weight.format, [&]<class Format>(Format) {
-    bits = Format::kBits;
-    const bool are_bytes = weight.scales.dtype == DType::kByte;
-    if (are_bytes ? !Format::kTakesByteScales : !Format::kTakesFloatScales)
-      fail("scales must be ", are_bytes ? "floats" : "e8m0 bytes", " in ", Format::kName);
-    if (weight.zeros && !Format::kHasZeros) fail("format, ", Format::kName, ", has no zeros");
-  });
+  const FormatInfo& format = checked_format(check, weight.format);
+  const bool are_bytes = weight.scales.dtype == DType::kByte;
+  if (are_bytes ? format.byte_scale_dtype.empty() : !format.takes_float_scales)
+    fail("scales must be ", are_bytes ? "floats" : format.byte_scale_dtype, " in ", format.name);
+  if (weight.zeros && !format.has_zeros) fail("format, ", format.name, ", has no zeros");
   check.range("the number of experts", num_experts);
   check.dtype("codes", weight.codes, DType::kByte);
-  const int64_t expert_stride = expert_stride_of(weight.codes, weight.expert_stride);
+  const int64_t expert_stride =
+      stride_or_dense(weight.expert_stride, weight.codes.rows, weight.codes.stride);
   check.range("the codes' expert stride", expert_stride, 0, INT64_MAX);
   Packed packed{
       .is_present = true,
       .format = weight.format,
-      .bits = static_cast<uint8_t>(bits),
+      .codes_per_byte = static_cast<uint8_t>(format.codes_per_byte),
       .rows = check.range("the number of outputs", weight.codes.rows, 0, kMaxIndex - 1024),
-      .cols = check.range("a row of codes", weight.codes.cols, 0, kMaxIndex / 4) * (8 / bits),
+      .cols = check.range("a row of codes", weight.codes.cols, 0, kMaxIndex / 4) *
+              format.codes_per_byte,
       .codes = weight.codes,
       .expert_stride = expert_stride,
       .scales = weight.scales};
@@ -73,10 +68,10 @@ Packed checked_packed(const Check& check, Check::Name name, const QuantizedWeigh
   };
   packed.block_rows = clipped(weight.block.outputs, packed.rows);
   packed.block_cols = clipped(weight.block.inputs, packed.cols);
-  if (packed.cols > 0 && packed.block_cols * int64_t{bits} % 8 != 0)
+  if (packed.cols > 0 && packed.block_cols % format.codes_per_byte != 0)
     fail("block of ", weight.block.inputs, " inputs would split a byte");
   packed.blocks_down = static_cast<int32_t>(ceil_div(packed.rows, packed.block_rows));
-  if (weight.scales.dtype != DType::kByte) check.floats("scales", weight.scales);
+  if (!are_bytes) check.floats("scales", weight.scales);
   check.input("scales", weight.scales);
   check.shape("scales", weight.scales, num_experts * packed.blocks_down,
               ceil_div(packed.cols, packed.block_cols), "one for each block of each expert");
@@ -102,16 +97,13 @@ void quantize(const Device& device, ConstMatrix weight, int64_t num_experts, Wei
   kCheck.output("out.codes", out.codes);
   kCheck.output("out.scales", out.scales);
   if (out.zeros) kCheck.output("out.zeros", *out.zeros);
-  if (!detail::is_known(format))
-    kCheck.fail("the format is unknown: ", static_cast<int64_t>(format));
-  detail::visit_format(format, [&]<class Format>(Format) {
-    if (weight.cols * Format::kBits % 8 != 0)
-      kCheck.fail(Format::kName, " needs an even number of inputs, but weight has ", weight.cols);
-    kCheck.shape("out.codes", out.codes, weight.rows, weight.cols * Format::kBits / 8,
-                 "the bytes of each row");
-    kCheck.dtype("out.scales", out.scales, Format::kFittedScales);
-    if (Format::kHasZeros && !out.zeros) kCheck.fail(Format::kName, " needs out.zeros");
-  });
+  const detail::FormatInfo& info = checked_format(kCheck, format);
+  if (weight.cols % info.codes_per_byte != 0)
+    kCheck.fail(info.name, " needs an even number of inputs, but weight has ", weight.cols);
+  kCheck.shape("out.codes", out.codes, weight.rows, weight.cols / info.codes_per_byte,
+               "the bytes of each row");
+  kCheck.dtype("out.scales", out.scales, info.fitted_scales);
+  if (info.has_zeros && !out.zeros) kCheck.fail(info.name, " needs out.zeros");
   kCheck.apart("out.codes", out.codes, "weight", weight);
   ConstMatrix first = out.codes;
   first.rows /= num_experts;
@@ -133,7 +125,7 @@ void dequantize(const Device& device, const QuantizedWeight& weight, int64_t num
   kCheck.shape("out", out, num_experts * packed.rows, packed.cols, "every expert's values");
   kCheck.apart("out", out, "the codes", packed.codes);
   if (out.rows * out.cols == 0) return;
-  std::visit([&](const auto& on) { detail::backend::dequantize(on, packed, out); }, device);
+  std::visit([&](const auto& on) { detail::backend::dequantize(on, {packed, out}); }, device);
 }
 
 }  // namespace tokenyard

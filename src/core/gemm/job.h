@@ -1,11 +1,9 @@
 // One description of a grouped GEMM, for every pass and back end. An absent matrix has null data.
 #pragma once
 
-#include <cstdint>
-
+#include "core/gemm/gates.h"
 #include "core/gemm/linear.h"
 #include "core/gemm/schedule.h"
-#include "tokenyard/activation.h"
 
 namespace tokenyard::detail {
 
@@ -32,8 +30,8 @@ struct GemmJob {
   /// [R, n], or with `gathers` what the schedule's tokens index. Padding then reads as zeros.
   ConstMatrix rows;
   bool gathers = false;
+  /// A weight's gradient reads only `allows_tf32` of it.
   Linear linear = {};
-  bool allows_tf32 = false;
   Matrix out = {};
 
   /// A second stretch of depth, whose products join the sums: [R, r] rows, which are never
@@ -65,24 +63,31 @@ struct GemmJob {
   }
 
   /// The depth of the first three forms.
-  [[nodiscard]] TOKENYARD_INLINE int32_t depth() const {
+  [[nodiscard]] TOKENYARD_INLINE int32_t size_k() const {
     return skips_product ? 0 : static_cast<int32_t>(rows.cols);
   }
 
-  [[nodiscard]] TOKENYARD_INLINE int32_t low_depth() const {
+  [[nodiscard]] TOKENYARD_INLINE int32_t low_size_k() const {
     return skips_product ? 0 : static_cast<int32_t>(low_rows.cols);
   }
 
   /// How many sums make one column of the result.
-  [[nodiscard]] TOKENYARD_INLINE int sums_per_column() const {
+  [[nodiscard]] TOKENYARD_INLINE int accumulators_per_column() const {
     return epilogue == Epilogue::kActivate && is_gated() ? 2 : 1;
   }
 
   /// The result's columns, which a tile takes a run of.
   [[nodiscard]] TOKENYARD_INLINE int32_t width() const {
     return static_cast<int32_t>(epilogue == Epilogue::kWeightGradient ? right.cols
-                                : sums_per_column() == 2              ? linear.outputs() / 2
+                                : accumulators_per_column() == 2      ? linear.outputs() / 2
                                                                       : linear.outputs());
+  }
+
+  /// Only kActivate pairs its accumulators into gates and ups.
+  [[nodiscard]] TOKENYARD_INLINE GatedTile outputs_of(int32_t col, int accumulators) const {
+    const bool is_paired = accumulators_per_column() == 2;
+    return {is_paired ? activation.layout : Activation::Layout::kUngated, width(), col,
+            is_paired ? accumulators / 2 : accumulators};
   }
 
   /// The row of `rows` behind a row of the plan, or -1.
@@ -100,35 +105,6 @@ struct GemmJob {
   }
 };
 
-/// Where the gates and ups of a run of the activation's columns lie in the pre-activation: in two
-/// runs of up to `size` columns each. Interleaved, these are the two halves of one run.
-struct PreColumns {
-  int64_t first[2];
-  int count[2];
-
-  TOKENYARD_INLINE PreColumns(Activation::Layout layout, int64_t width, int64_t col, int size) {
-    const auto within = [&](int64_t left) {
-      return static_cast<int>(lesser<int64_t>(greater<int64_t>(left, 0), size));
-    };
-    first[0] = first[1] = col;
-    count[0] = count[1] = within(width - col);
-    switch (layout) {
-      case Activation::Layout::kHalves:
-        first[1] = width + col;
-        break;
-      case Activation::Layout::kInterleaved:
-        first[0] = 2 * col;
-        first[1] = 2 * col + size;
-        count[0] = within(2 * width - first[0]);
-        count[1] = within(2 * width - first[1]);
-        break;
-      case Activation::Layout::kUngated:
-        count[1] = 0;
-        break;
-    }
-  }
-};
-
 /// out[e] = the sum of expert e's rows, each times its routing weight if `is_weighted`. This is a
 /// bias's gradient. Each tile is summed first, so a busy expert takes no longer than the others.
 struct SegmentSumsJob {
@@ -143,7 +119,7 @@ struct SegmentSumsJob {
 /// A slot's routing weight's gradient is its row's `dots`, plus dot(grad[token], bias[expert]).
 struct RoutingGradientJob {
   Schedule schedule;
-  Routes routes;
+  RowMap row_map;
   ConstMatrix dots;
   ConstMatrix grad;
   ConstMatrix bias;

@@ -1,8 +1,6 @@
 // A plan as the GEMMs read it. The device makes it, so that the host never waits for the offsets.
 #pragma once
 
-#include <cstdint>
-
 #include "core/arena.h"
 #include "core/plan/jobs.h"
 
@@ -54,7 +52,7 @@ struct Schedule {
 };
 
 struct ScheduleJob {
-  Routes routes;
+  RowMap row_map;
   const int32_t* offsets;
   ConstMatrix weights = {};
   /// Otherwise there are no weights, and a gather reads each row itself and leaves padding out.
@@ -64,18 +62,18 @@ struct ScheduleJob {
   Schedule out;
 
   [[nodiscard]] TOKENYARD_INLINE int32_t offset(int32_t expert) const {
-    return lesser(greater(offsets[expert], 0), routes.num_rows);
+    return lesser(greater(offsets[expert], 0), row_map.num_rows);
   }
 
   /// Fills in one row. weight_at(token, choice) reads `weights`.
   TOKENYARD_CALLS_ANY
   template <class WeightAt>
   TOKENYARD_INLINE void record_row(int32_t row, WeightAt weight_at) const {
-    const int32_t slot = routes.is_padding(row) ? -1 : routes.sources[row];
-    out.tokens[row] = slot < 0 ? -1 : by_token ? slot / routes.k : row;
+    const int32_t slot = row_map.is_padding(row) ? -1 : row_map.sources[row];
+    out.tokens[row] = slot < 0 ? -1 : by_token ? slot / row_map.k : row;
     if (sorts) out.own_rows[row] = slot < 0 ? -1 : row;
     if (!by_token) return;
-    const double weight = slot < 0 ? 0 : weight_at(slot / routes.k, slot % routes.k);
+    const double weight = slot < 0 ? 0 : weight_at(slot / row_map.k, slot % row_map.k);
     if (dtype == DType::kFloat64) {
       static_cast<double*>(out.weights)[row] = weight;
     } else {

@@ -1,11 +1,9 @@
 // Checked arguments of one of decode's two matrix products.
 #pragma once
 
-#include <cstdint>
-
-#include "core/experts/lora_jobs.h"
+#include "core/experts/jobs.h"
+#include "core/gemm/gates.h"
 #include "core/gemm/linear.h"
-#include "tokenyard/activation.h"
 
 namespace tokenyard::detail {
 
@@ -20,11 +18,11 @@ constexpr int kWideTeamOutputs = 256;
 constexpr int kReorderedInputs = 128;
 
 /// Slots with one expert.
-struct Group {
+struct SlotGroup {
   int32_t expert;              // -1 in a spare entry
   int32_t slots[kGroupSlots];  // then -1
 
-  TOKENYARD_INLINE static Group spare() { return {-1, {-1, -1, -1, -1, -1, -1, -1, -1}}; }
+  TOKENYARD_INLINE static SlotGroup spare() { return {-1, {-1, -1, -1, -1, -1, -1, -1, -1}}; }
 };
 
 TOKENYARD_INLINE int64_t most_groups(int64_t num_slots, int64_t num_experts, int64_t team) {
@@ -55,16 +53,15 @@ struct StreamJob {
   /// leave groups for the second.
   bool is_first;
   int32_t* rows;
-  Group* groups;
+  SlotGroup* groups;
   /// Each expert's groups start at a multiple of this: 1, kTeamGroups or kWideTeamGroups.
   int32_t team;
   int32_t* counts;  // [E] of scratch
   WideTeamScratch wide;
-  /// Of rank 0 if there is none. `low` is scratch for each slot's scale * input a'.
-  LoRA lora;
+  /// This is scratch for each slot's input at the LoRA's rank.
   float* low;
 
-  [[nodiscard]] TOKENYARD_INLINE bool has_lora() const { return lora.a.rows > 0; }
+  [[nodiscard]] TOKENYARD_INLINE bool has_lora() const { return linear.lora.a.rows > 0; }
   [[nodiscard]] TOKENYARD_INLINE int32_t num_slots() const {
     return static_cast<int32_t>(out.rows);
   }
@@ -81,42 +78,14 @@ struct StreamJob {
         ids.stride == k ? integer_at(ids, 0, slot) : integer_at(ids, slot / k, slot % k),
         num_experts);
   }
-};
 
-/// A run of result columns, and the outputs of the weight that they need: `size` of them, which
-/// make two runs of `size / 2` if the layout is halves, and otherwise one.
-struct OutputRun {
-  int size;
-  int width;      // result columns
-  int64_t first;  // the first of them
-  int64_t total;  // result columns in all
-  Activation::Layout layout;
-
-  TOKENYARD_INLINE OutputRun(const StreamJob& job, int outputs, int64_t index)
-      : size(outputs),
-        width(job.is_gated() ? outputs / 2 : outputs),
-        first(index * width),
-        total(job.out.cols),
-        layout(job.activation.layout) {}
-
-  TOKENYARD_INLINE static int64_t count(const StreamJob& job, int outputs) {
-    return ceil_div(job.out.cols, job.is_gated() ? outputs / 2 : outputs);
+  [[nodiscard]] TOKENYARD_INLINE int64_t count_tiles(int accumulators) const {
+    return ceil_div(out.cols, tile(accumulators, 0).size);
   }
-
-  /// The weight's output at a place in the tile, or -1 beyond its end.
-  [[nodiscard]] TOKENYARD_INLINE int64_t output(int place) const {
-    if (layout == Activation::Layout::kInterleaved)
-      return first + place / 2 < total ? 2 * first + place : -1;
-    const bool is_up = place >= width;
-    const int64_t col = first + place - (is_up ? width : 0);
-    return col < total ? col + (is_up ? total : 0) : -1;
-  }
-
-  [[nodiscard]] TOKENYARD_INLINE int gate_place(int col) const {
-    return layout == Activation::Layout::kInterleaved ? 2 * col : col;
-  }
-  [[nodiscard]] TOKENYARD_INLINE int up_place(int col) const {
-    return layout == Activation::Layout::kInterleaved ? 2 * col + 1 : col + size - width;
+  [[nodiscard]] TOKENYARD_INLINE GatedTile tile(int accumulators, int64_t index) const {
+    const int size = is_gated() ? accumulators / 2 : accumulators;
+    return {activation.layout, static_cast<int32_t>(out.cols), static_cast<int32_t>(index * size),
+            size};
   }
 };
 

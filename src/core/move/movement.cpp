@@ -7,31 +7,27 @@ namespace tokenyard {
 namespace {
 
 using detail::Check;
-using detail::Routes;
+using detail::RowMap;
 
 /// Checks optional float values with one per slot or row. Returns them, or the absent matrix.
 template <class View>
 View values(const Check& check, Check::Name name, const std::optional<View>& given, int64_t rows,
             int64_t cols, Check::Name what) {
   if (!given) return {};
-  check.floats(name, *given);
-  check.shape(name, *given, rows, cols, what);
+  check.floats(name, *given, rows, cols, what);
   return *given;
 }
 
 /// Checks that `out` can take `rows` rows like those of `in`.
 void check_result(const Check& check, Check::Name name, const Matrix& out, int64_t rows,
                   Check::Name in_name, const ConstMatrix& in) {
-  check.output(name, out);
-  check.dtype(name, out, in.dtype);
-  check.shape(name, out, rows, in.cols, "with the input's width");
+  check.result(name, out, in.dtype, rows, in.cols, "with the input's width");
   check.apart(name, out, in_name, in);
 }
 
 void check_token_idx(const Check& check, const ConstMatrix& token_idx, int64_t num_rows) {
-  check.integers("token_idx", token_idx);
-  check.shape("token_idx", token_idx, check.range("the number of rows", num_rows), 1,
-              "one id per row");
+  check.integers("token_idx", token_idx, check.range("the number of rows", num_rows), 1,
+                 "one id per row");
 }
 
 /// Integers move as bytes, so that back ends need kernels only for those and for floats.
@@ -50,21 +46,20 @@ void spread(const Device& device, const detail::SpreadJob& job) {
 void dispatch(const Device& device, ConstMatrix x, const Plan& plan, Matrix rows,
               std::optional<ConstMatrix> weights) {
   constexpr Check check("dispatch");
-  const Routes routes = check.routes(plan);
+  const RowMap row_map = check.row_map(plan);
   check.input("x", x);
-  if (weights) check.floats("x", x);
-  check.shape("x", x, plan.num_tokens, x.cols, "one row per token of the plan");
-  check_result(check, "rows", rows, routes.num_rows, "x", x);
-  if (!weights && plan.k == 1 && routes.num_rows < plan.num_tokens / 2) {
+  if (weights) check.floats("x", x, plan.num_tokens, x.cols, "one row per token of the plan");
+  check_result(check, "rows", rows, row_map.num_rows, "x", x);
+  if (!weights && plan.k == 1 && row_map.num_rows < plan.num_tokens / 2) {
     // Most tokens stay behind, so it is quicker to go by the rows.
     return spread(device, {.x = as_bytes_unless_float(x),
-                           .routes = {nullptr, nullptr, routes.num_rows, 1, routes.num_rows},
-                           .token_idx = {routes.sources, DType::kInt32, routes.num_rows, 1},
+                           .row_map = {nullptr, nullptr, row_map.num_rows, 1, row_map.num_rows},
+                           .token_idx = {row_map.sources, DType::kInt32, row_map.num_rows, 1},
                            .out = as_bytes_unless_float(rows)});
   }
   spread(device,
          {.x = as_bytes_unless_float(x),
-          .routes = routes,
+          .row_map = row_map,
           .weights = values(check, "weights", weights, plan.num_tokens, plan.k, "one per slot"),
           .out = as_bytes_unless_float(rows)});
 }
@@ -72,9 +67,8 @@ void dispatch(const Device& device, ConstMatrix x, const Plan& plan, Matrix rows
 void combine(const Device& device, ConstMatrix rows, const Plan& plan, Matrix out,
              std::optional<ConstMatrix> weights, std::optional<ConstMatrix> add) {
   constexpr Check check("combine");
-  const Routes routes = check.routes(plan);
-  check.floats("rows", rows);
-  check.shape("rows", rows, routes.num_rows, rows.cols, "one per row of the plan");
+  const RowMap row_map = check.row_map(plan);
+  check.floats("rows", rows, row_map.num_rows, rows.cols, "one per row of the plan");
   check_result(check, "out", out, plan.num_tokens, "rows", rows);
   const detail::ReduceJob job{
       .rows = rows,
@@ -82,15 +76,14 @@ void combine(const Device& device, ConstMatrix rows, const Plan& plan, Matrix ou
       .add = values(check, "add", add, out.rows, out.cols, "like the result"),
       .out = out};
   if (out.rows * out.cols == 0) return;
-  std::visit([&](const auto& on) { detail::backend::reduce(on, job, routes); }, device);
+  std::visit([&](const auto& on) { detail::backend::reduce(on, job, row_map); }, device);
 }
 
 void combine_backward(const Device& device, ConstMatrix grad, ConstMatrix rows, const Plan& plan,
                       ConstMatrix weights, Matrix grad_weights, std::optional<Matrix> grad_rows) {
   constexpr Check check("combine_backward");
-  const Routes routes = check.routes(plan);
-  check.floats("rows", rows);
-  check.shape("rows", rows, routes.num_rows, rows.cols, "one per row of the plan");
+  const RowMap row_map = check.row_map(plan);
+  check.floats("rows", rows, row_map.num_rows, rows.cols, "one per row of the plan");
   check.dtype("grad", grad, rows.dtype);
   check.shape("grad", grad, plan.num_tokens, rows.cols, "one row per token of the plan");
   check.output("grad_weights", grad_weights);
@@ -103,7 +96,7 @@ void combine_backward(const Device& device, ConstMatrix grad, ConstMatrix rows, 
     return values(check, name, std::optional(view), plan.num_tokens, plan.k, "one per slot");
   };
   spread(device, {.x = grad,
-                  .routes = routes,
+                  .row_map = row_map,
                   .weights = per_slot("weights", weights),
                   .dot_with = rows,
                   .out = grad_rows.value_or(Matrix()),
@@ -153,7 +146,7 @@ void scatter_combine_backward(const Device& device, ConstMatrix grad, ConstMatri
     check.output("grad_gates", *grad_gates);
   }
   spread(device, {.x = grad,
-                  .routes = {nullptr, nullptr, num_rows, 1, num_rows},
+                  .row_map = {nullptr, nullptr, num_rows, 1, num_rows},
                   .token_idx = token_idx,
                   .weights = values(check, "gates", gates, num_rows, 1, "one per row"),
                   .dot_with = values(check, "rows", rows, num_rows, grad.cols, "like grad_rows"),

@@ -1,8 +1,6 @@
 // Checked arguments of the plans, and the index rules that all back ends share.
 #pragma once
 
-#include <cstdint>
-
 #include "core/common.h"
 #include "core/order.h"
 
@@ -73,7 +71,7 @@ struct PlanJob {
   }
 
   /// Gives `slot` the place `rank` in the segment at `offset`, if the capacity allows.
-  TOKENYARD_INLINE void seat(int32_t slot, int32_t offset, int32_t rank) const {
+  TOKENYARD_INLINE void assign_row(int32_t slot, int32_t offset, int32_t rank) const {
     const bool fits = (capacity < 0 || rank < capacity) && rank < num_rows - offset;
     rows[slot] = fits ? offset + rank : -1;
     if (fits) sources[offset + rank] = slot;
@@ -124,7 +122,7 @@ TOKENYARD_INLINE void visit_mask(const ConstMatrix& mask, Visit&& visit) {
 }
 
 /// The two directions of a plan.
-struct Routes {
+struct RowMap {
   const int32_t* rows;
   const int32_t* sources;
   int32_t num_tokens;

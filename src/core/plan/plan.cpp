@@ -23,7 +23,7 @@ int64_t count_rows(const Check& check, int64_t num_tokens, int64_t k, int64_t nu
   if (options.priority > Priority::kChoice)
     check.fail("priority has the unknown value ", static_cast<int64_t>(options.priority));
   if (options.priorities && options.priority != Priority::kToken)
-    check.fail("priorities seat slots in token order, so priority cannot be kChoice");
+    check.fail("priorities keep slots in token order, so priority cannot be kChoice");
   if (options.capacity) {
     const int64_t segment = detail::round_up(check.range("capacity", *options.capacity), align);
     return check.range("the number of rows (num_experts times capacity)", num_experts * segment);
@@ -66,8 +66,7 @@ PlanJob job_of(const Check& check, Check::Name name, const ConstMatrix& slots, i
   check.array("plan.demand", out.demand, num_experts);
   check.apart("plan.rows", {out.rows.data(), DType::kInt32, out.num_tokens, out.k}, name, slots);
   if (options.priorities) {
-    check.floats("priority", *options.priorities);
-    check.shape("priority", *options.priorities, out.num_tokens, out.k, "one per slot");
+    check.floats("priority", *options.priorities, out.num_tokens, out.k, "one per slot");
   }
   return {
       .experts = {slots, static_cast<int32_t>(num_experts), options.priority == Priority::kChoice},
@@ -118,8 +117,7 @@ size_t plan_scratch_bytes(const Device& device, int64_t num_tokens, int64_t k, i
 
 void plan(const Device& device, ConstMatrix expert_ids, int64_t num_experts, const Plan& out,
           Scratch scratch, const PlanOptions& options) {
-  kFromIds.integers("expert_ids", expert_ids);
-  kFromIds.shape("expert_ids", expert_ids, out.num_tokens, out.k, "the plan's tokens by its k");
+  kFromIds.integers("expert_ids", expert_ids, out.num_tokens, out.k, "the plan's tokens by its k");
   const int64_t num_rows = plan_num_rows(out.num_tokens, out.k, num_experts, options);
   const PlanJob job =
       job_of(kFromIds, "expert_ids", expert_ids, num_experts, num_rows, out, options);

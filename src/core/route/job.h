@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "core/common.h"
+#include "core/gemm/scalar_math.h"
 #include "core/order.h"
-#include "core/sigmoid.h"
 #include "tokenyard/route.h"
 
 namespace tokenyard::detail {

@@ -42,20 +42,16 @@ void route(const Device& device, ConstMatrix logits, Matrix weights, Matrix expe
   constexpr Check check("route");
   const detail::Weighing weighing = weighing_of(check, logits, expert_ids, options);
   check_groups(check, logits.cols, expert_ids.cols, options);
-  check.output("expert_ids", expert_ids);
-  check.dtype("expert_ids", expert_ids, DType::kInt32);
-  check.output("weights", weights);
-  check.dtype("weights", weights, DType::kFloat32);
-  check.shape("weights", weights, logits.rows, expert_ids.cols, "like expert_ids");
+  check.result("expert_ids", expert_ids, DType::kInt32, logits.rows, expert_ids.cols, "k a row");
+  check.result("weights", weights, DType::kFloat32, logits.rows, expert_ids.cols,
+               "like expert_ids");
   check.apart("weights", weights, "logits", logits);
   if (options.bias) {
-    check.floats("bias", *options.bias);
-    check.shape("bias", *options.bias, 1, logits.cols, "one value per expert");
+    check.floats("bias", *options.bias, 1, logits.cols, "one value per expert");
   }
   if (options.expert_ids) {
-    check.integers("the given expert_ids", *options.expert_ids);
-    check.shape("the given expert_ids", *options.expert_ids, logits.rows, expert_ids.cols,
-                "k per token");
+    check.integers("the given expert_ids", *options.expert_ids, logits.rows, expert_ids.cols,
+                   "k per token");
   }
   if (logits.rows == 0) return;
   const detail::RouteJob job{logits,
@@ -78,9 +74,7 @@ void route_backward(const Device& device, ConstMatrix grad_weights, ConstMatrix 
   check.integers("expert_ids", expert_ids);
   check.dtype("grad_weights", grad_weights, DType::kFloat32);
   check.shape("grad_weights", grad_weights, logits.rows, expert_ids.cols, "like expert_ids");
-  check.output("grad_logits", grad_logits);
-  check.dtype("grad_logits", grad_logits, logits.dtype);
-  check.shape("grad_logits", grad_logits, logits.rows, logits.cols, "like logits");
+  check.result("grad_logits", grad_logits, logits.dtype, logits.rows, logits.cols, "like logits");
   check.apart("grad_logits", grad_logits, "logits", logits);
   if (logits.rows == 0) return;
   const detail::RouteBackwardJob job{grad_weights, logits, expert_ids, grad_logits, weighing};

@@ -8,7 +8,7 @@
 namespace tokenyard::detail {
 
 // One thread, so that a row that two slots claim always goes to the later one.
-void backend::plan_from_seats(const Cpu&, const SeatsJob& job) {
+void backend::plan_from_destinations(const Cpu&, const DestinationsJob& job) {
   std::fill_n(job.sources, job.num_rows, -1);
   int32_t slot = 0;
   for (int64_t token = 0; token < job.dest_idx.cols; ++token) {
@@ -29,13 +29,13 @@ void backend::plan_from_chunks(const Cpu&, const ChunksJob& job) {
   int64_t row = 0;
   for (int64_t place = 0; place < job.order.rows && row < job.num_rows; ++place) {
     const int32_t chunk = job.chunk_at(place);
-    for (int64_t i = 0; i < job.size(chunk); ++i) job.seat(starts[chunk] + i, row++);
+    for (int64_t i = 0; i < job.size(chunk); ++i) job.assign_row(starts[chunk] + i, row++);
   }
 }
 
 void backend::pick_scores(const Cpu& device, const ScoresJob& job) {
   cpu::for_each(device, job.out.rows, job.out.cols, [&](int64_t token) {
-    for (int32_t choice = 0; choice < job.routes.k; ++choice) {
+    for (int32_t choice = 0; choice < job.row_map.k; ++choice) {
       const int32_t expert = job.expert(static_cast<int32_t>(token), choice);
       cpu::set_float(job.out, token, choice,
                      expert < 0 ? 0 : cpu::float_at<double>(job.in, token, expert));
@@ -44,10 +44,10 @@ void backend::pick_scores(const Cpu& device, const ScoresJob& job) {
 }
 
 void backend::place_scores(const Cpu& device, const ScoresJob& job) {
-  cpu::for_each(device, job.out.rows, job.out.cols * job.routes.k, [&](int64_t token) {
+  cpu::for_each(device, job.out.rows, job.out.cols * job.row_map.k, [&](int64_t token) {
     for (int32_t expert = 0; expert < job.out.cols; ++expert) {
       double sum = 0;
-      for (int32_t choice = 0; choice < job.routes.k; ++choice) {
+      for (int32_t choice = 0; choice < job.row_map.k; ++choice) {
         if (job.expert(static_cast<int32_t>(token), choice) != expert) continue;
         sum += cpu::float_at<double>(job.in, token, choice);
       }

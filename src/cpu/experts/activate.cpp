@@ -21,7 +21,7 @@ void activate_row(const ActivateJob& job, Converter<S> converter, Strip<S>& stri
   const bool is_backward = job.grad_pre.data != nullptr;
   const int32_t slot = job.slot(row);
   if (slot < 0) return zero_row(is_backward ? job.grad_pre : job.out, row);
-  const auto [token, choice] = std::div(slot, job.routes.k);
+  const auto [token, choice] = std::div(slot, job.row_map.k);
   const auto weight = float_at<S>(job.weights, token, choice);
   double dot = 0;
   for (int64_t first = 0; first < job.width; first += strip.kColumns) {
@@ -59,7 +59,7 @@ void backend::activate(const Cpu& device, const ActivateJob& job) {
 }
 
 void backend::activate_backward(const Cpu& device, const ActivateJob& job) {
-  for (int64_t token = 0; job.routes.k > 0 && token < job.routes.num_tokens; ++token)
+  for (int64_t token = 0; job.row_map.k > 0 && token < job.row_map.num_tokens; ++token)
     cpu::zero_row(job.grad_weights, token);
   cpu::map_pages(device, job.grad_pre);
   cpu::activate_rows(device, job);
@@ -72,9 +72,9 @@ void backend::zero_empty_experts(const Cpu& device, const int32_t* offsets,
   });
 }
 
-void backend::zero_padding(const Cpu& device, const Routes& routes, const Matrix& rows) {
+void backend::zero_padding(const Cpu& device, const RowMap& row_map, const Matrix& rows) {
   cpu::for_each(device, rows.rows, 16, [&](int64_t row) {
-    if (routes.is_padding(static_cast<int32_t>(row))) cpu::zero_row(rows, row);
+    if (row_map.is_padding(static_cast<int32_t>(row))) cpu::zero_row(rows, row);
   });
 }
 

@@ -49,9 +49,9 @@ void backend::segment_sums(const Cpu& device, const SegmentSumsJob& job) {
 
 void backend::routing_gradient(const Cpu& device, const RoutingGradientJob& job) {
   const auto dot = cpu::isa().rows(job.grad.dtype).dot;
-  const int32_t k = job.routes.k;
+  const int32_t k = job.row_map.k;
   cpu::for_each(device, job.out.rows * k, job.dots.cols + job.bias.cols, [&](int64_t slot) {
-    const int32_t row = job.routes.own_row(static_cast<int32_t>(slot));
+    const int32_t row = job.row_map.own_row(static_cast<int32_t>(slot));
     double sum = 0;
     for (int64_t i = 0; row >= 0 && i < job.dots.cols; ++i)
       sum += cpu::float_at<double>(job.dots, row, i);

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "core/backend.h"
-#include "cpu/formats/decode.h"
+#include "cpu/formats/dequantize.h"
 #include "cpu/runtime/convert.h"
 #include "cpu/runtime/isa.h"
 #include "cpu/runtime/parallel.h"
@@ -30,7 +30,7 @@ void quantize_block(const QuantizeJob& job, const QuantizeJob::Place& at) {
   const Scale scale = QuantizeJob::fit<Format>(low, high);
   job.store<Format>(at, scale);
   for (int64_t row = at.row; row < at.row + at.rows; ++row) {
-    for (int32_t col = at.col; col < at.col + at.cols; col += 8 / Format::kBits)
+    for (int32_t col = at.col; col < at.col + at.cols; col += Format::kPerByte)
       job.encode<Format>(row, col, scale, reader(row));
   }
 }
@@ -48,16 +48,21 @@ void backend::quantize(const Cpu& device, const QuantizeJob& job) {
   });
 }
 
-void backend::dequantize(const Cpu& device, const Packed& packed, const Matrix& out) {
+void backend::dequantize(const Cpu& device, const DequantizeJob& job) {
+  const Packed& packed = job.packed;
+  const Matrix& out = job.out;
+  job.list_tiles(0, 1);
   const cpu::Isa& isa = cpu::isa();
   cpu::for_each(device, out.rows, out.cols, [&](int64_t row) {
-    const cpu::Decoder decoder(isa, packed, row / packed.rows);
+    const int64_t expert = job.first + row / packed.rows;
+    if (job.skips(expert)) return;
+    const cpu::Dequantizer dequantizer(isa, packed, expert);
     std::array<float, 1024> values;
     for (int32_t col = 0; col < packed.cols; col += values.size()) {
       const int count = lesser<int>(packed.cols - col, values.size());
       // By way of float32, whose kernels keep subnormal values.
-      decoder.decode(static_cast<int32_t>(row % packed.rows), col, count, DType::kFloat32,
-                     values.data());
+      dequantizer.dequantize(static_cast<int32_t>(row % packed.rows), col, count, DType::kFloat32,
+                             values.data());
       isa.rows(out.dtype).from_floats(values.data(), address_of(out, row, col), count);
     }
   });

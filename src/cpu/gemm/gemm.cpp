@@ -5,7 +5,7 @@
 
 #include "core/backend.h"
 #include "cpu/gemm/strip.h"
-#include "cpu/gemm/tile_sums.h"
+#include "cpu/gemm/tile_accumulators.h"
 #include "cpu/runtime/pages.h"
 #include "cpu/runtime/parallel.h"
 
@@ -33,33 +33,33 @@ class Tiles {
         width_(is_for_weights_ ? job.out.cols : job.width()),
         per_expert_(ceil_div(job.out.rows, kMostTileRows)),
         down_(is_for_weights_ ? job.schedule.num_experts * per_expert_ : *job.schedule.num_tiles) {
-    for (const int sums : {kMostTileSums, kMostTileSums / 2, kDotColumns}) {
-      columns_ = sums / job.sums_per_column();
-      across_ = ceil_div(width_, columns_);
+    for (const int accumulators : {kMostTileAccumulators, kMostTileAccumulators / 2, kDotColumns}) {
+      columns_ = accumulators / job.accumulators_per_column();
+      tiles_n_ = ceil_div(width_, columns_);
       if (count() >= kWantedTiles) break;
     }
   }
 
-  [[nodiscard]] int64_t count() const { return down_ * across_; }
+  [[nodiscard]] int64_t count() const { return down_ * tiles_n_; }
 
   /// Some tiles of the first three forms have no rows.
   [[nodiscard]] Tile at(int64_t index) const {
-    const int64_t down = index / across_;
-    const Span cols = Span{0, static_cast<int>(width_)}.part(index % across_ * columns_, columns_);
-    const Segment& segment = is_for_weights_ ? job_.schedule.longest_first[down / per_expert_]
-                                             : job_.schedule.tiles[down];
+    const int64_t tile_m = index / tiles_n_;
+    const Span cols = Span{0, static_cast<int>(width_)}.part(index % tiles_n_ * columns_, columns_);
+    const Segment& segment = is_for_weights_ ? job_.schedule.longest_first[tile_m / per_expert_]
+                                             : job_.schedule.tiles[tile_m];
     const Span rows{segment.begin, segment.end - segment.begin};
     if (is_for_weights_) {
       const Span lines{0, static_cast<int>(job_.out.rows)};
       return {segment.expert, rows, cols,
-              lines.part(down % per_expert_ * kMostTileRows, kMostTileRows)};
+              lines.part(tile_m % per_expert_ * kMostTileRows, kMostTileRows)};
     }
     // The schedule's tiles are shorter than these, so there are enough to share the rows evenly.
     static_assert(kTileRows <= kMostTileRows);
     const int64_t height =
         round_up(ceil_div(rows.count, ceil_div(rows.count, kMostTileRows)), simd::kStrip);
     return {segment.expert,
-            rows.part((down - segment.first_tile) * height, static_cast<int>(height)), cols};
+            rows.part((tile_m - segment.first_tile) * height, static_cast<int>(height)), cols};
   }
 
  private:
@@ -68,7 +68,7 @@ class Tiles {
   int64_t width_;
   int64_t per_expert_;
   int64_t down_;
-  int64_t across_ = 0;
+  int64_t tiles_n_ = 0;
   int columns_ = 0;
 };
 
@@ -78,83 +78,84 @@ class TileMultiplier {
   TileMultiplier(const GemmJob& job, Converter<S> converter)
       : job_(job),
         converter_(converter),
-        sums_(converter.isa.products(job.dtype())),
+        accumulators_(converter.isa.products(job.dtype())),
         rows_(job.rows, job.gathers ? job.schedule.tokens : nullptr),
         strip_(job.activation, job.width(), converter) {}
 
   void run(const Tile& tile) {
-    sums_.clear();
+    accumulators_.clear();
     if (job_.epilogue == Epilogue::kWeightGradient) return weight_gradient(tile);
     if (tile.rows.count == 0) return;
     const OutputRuns runs = outputs_of(tile.cols);
-    add(tile, runs, rows_, job_.linear, job_.depth());
-    add(tile, runs, Operand(job_.low_rows, nullptr), job_.low_linear, job_.low_depth());
+    add(tile, runs, rows_, job_.linear, job_.size_k());
+    add(tile, runs, Operand(job_.low_rows, nullptr), job_.low_linear, job_.low_size_k());
     const bool has_bias = job_.linear.bias.data != nullptr;
     for (int run = 0; has_bias && run < 2 && runs[run].count > 0; ++run) {
       converter_.read(address_of(job_.linear.bias, tile.expert, runs[run].first),
                       &bias_[run * kSecondRun], runs[run].count);
     }
-    sums_.for_each_row(tile.rows.count, runs, [&](int i, S* sums) {
+    accumulators_.for_each_row(tile.rows.count, runs, [&](int i, S* accumulators) {
       for (int run = 0; has_bias && run < 2; ++run) {
         for (int j = run * kSecondRun; j < run * kSecondRun + runs[run].count; ++j)
-          sums[j] += bias_[j];
+          accumulators[j] += bias_[j];
       }
-      finish(static_cast<int32_t>(tile.rows.first + i), tile.cols, sums);
+      finish(static_cast<int32_t>(tile.rows.first + i), tile.cols, accumulators);
     });
   }
 
  private:
-  static_assert(Strip<S>::kColumns >= kMostTileSums);
+  static_assert(Strip<S>::kColumns >= kMostTileAccumulators);
 
   [[nodiscard]] OutputRuns outputs_of(Span cols) const {
-    if (job_.sums_per_column() == 1) return {cols};
-    if (job_.activation.layout == Layout::kHalves)
-      return {cols, Span{job_.width() + cols.first, cols.count}};
-    return {Span{2 * cols.first, 2 * cols.count}};
+    const GatedTile tile = job_.outputs_of(static_cast<int32_t>(cols.first),
+                                           cols.count * job_.accumulators_per_column());
+    if (tile.layout != Layout::kHalves) return {Span{tile.output(0), tile.gate_place(tile.size)}};
+    return {Span{tile.output(0), tile.size}, Span{tile.output(tile.size), tile.size}};
   }
 
   void add(const Tile& tile, const OutputRuns& runs, const Operand& rows, const Linear& linear,
-           int32_t depth) {
-    if (depth == 0) return;
+           int32_t size_k) {
+    if (size_k == 0) return;
     const Operand weight(converter_.isa, linear, tile.expert);
-    linear.transposed ? sums_.add_by_row(rows, tile.rows, weight, runs, depth)
-                      : sums_.add_by_output(rows, tile.rows, weight, runs, depth);
+    linear.transposed ? accumulators_.add_by_row(rows, tile.rows, weight, runs, size_k)
+                      : accumulators_.add_by_output(rows, tile.rows, weight, runs, size_k);
   }
 
-  void finish(int32_t row, Span cols, S* sums) {
+  void finish(int32_t row, Span cols, S* accumulators) {
     switch (job_.epilogue) {
       case Epilogue::kLinear: {
         const S weight = job_.is_weighted ? job_.template weight<S>(row) : job_.scale;
         if (weight != 1)
-          std::transform(sums, sums + cols.count, sums, [&](S sum) { return sum * weight; });
-        return converter_.write(sums, address_of(job_.out, row, cols.first), cols.count);
+          std::transform(accumulators, accumulators + cols.count, accumulators,
+                         [&](S sum) { return sum * weight; });
+        return converter_.write(accumulators, address_of(job_.out, row, cols.first), cols.count);
       }
       case Epilogue::kActivate:
-        return activate(row, cols, sums);
+        return activate(row, cols, accumulators);
       case Epilogue::kActivateBackward:
-        return differentiate(row, cols, sums);
+        return differentiate(row, cols, accumulators);
       case Epilogue::kWeightGradient:
         return;
     }
   }
 
-  void activate(int32_t row, Span cols, const S* sums) {
+  void activate(int32_t row, Span cols, const S* accumulators) {
     strip_.select(cols.first, cols.count);
     if (job_.activation.layout == Layout::kInterleaved) {
       for (int i = 0; i < cols.count; ++i) {
-        strip_.gate[i] = sums[2 * i];
-        strip_.up[i] = sums[2 * i + 1];
+        strip_.gate[i] = accumulators[2 * i];
+        strip_.up[i] = accumulators[2 * i + 1];
       }
     } else {
-      std::copy_n(sums, cols.count, strip_.gate.data());
-      if (job_.is_gated()) std::copy_n(sums + kSecondRun, cols.count, strip_.up.data());
+      std::copy_n(accumulators, cols.count, strip_.gate.data());
+      if (job_.is_gated()) std::copy_n(accumulators + kSecondRun, cols.count, strip_.up.data());
     }
     if (job_.pre.data != nullptr) strip_.store(job_.pre, row);
     strip_.activate();
     converter_.write(strip_.gate.data(), address_of(job_.out, row, cols.first), cols.count);
   }
 
-  void differentiate(int32_t row, Span cols, const S* sums) {
+  void differentiate(int32_t row, Span cols, const S* accumulators) {
     for (int done = 0; done < cols.count; done += kDotColumns) {
       const int64_t col = cols.first + done;
       strip_.select(col, kDotColumns);
@@ -163,7 +164,7 @@ class TileMultiplier {
         strip_.clear();
       } else {
         strip_.load(job_.pre, row);
-        std::copy_n(sums + done, strip_.count(), strip_.grad.data());
+        std::copy_n(accumulators + done, strip_.count(), strip_.grad.data());
         dot = strip_.differentiate(job_.template weight<S>(row));
       }
       row_of<S>(job_.dots, row)[col / kDotColumns] = dot;
@@ -177,26 +178,28 @@ class TileMultiplier {
   void weight_gradient(const Tile& tile) {
     const Operand right(job_.right, nullptr);
     const bool swaps = job_.transposes_out;
-    sums_.add_outer(swaps ? right : rows_, tile.lines, swaps ? rows_ : right, tile.cols, tile.rows);
+    accumulators_.add_outer(swaps ? right : rows_, tile.lines, swaps ? rows_ : right, tile.cols,
+                            tile.rows);
     const Matrix out = job_.out_of(tile.expert);
-    sums_.for_each_row(tile.lines.count, {tile.cols}, [&](int i, const S* sums) {
-      converter_.write(sums, address_of(out, tile.lines.first + i, tile.cols.first),
+    accumulators_.for_each_row(tile.lines.count, {tile.cols}, [&](int i, const S* accumulators) {
+      converter_.write(accumulators, address_of(out, tile.lines.first + i, tile.cols.first),
                        tile.cols.count);
     });
   }
 
   const GemmJob& job_;
   Converter<S> converter_;
-  TileSums<S> sums_;
+  TileAccumulators<S> accumulators_;
   Operand rows_;
   Strip<S> strip_;
-  std::array<S, kMostTileSums> bias_{};
+  std::array<S, kMostTileAccumulators> bias_{};
 };
 
 }  // namespace
 }  // namespace cpu
 
-void backend::gemm(const Cpu& device, const GemmJob& job) {
+void backend::gemm(const Cpu& device, const GemmJob& job, Kernel kernel) {
+  if (kernel != Kernel::kCpuGemm) lacks_form(kernel);
   const cpu::Tiles tiles(job);
   Matrix all = job.out;
   if (job.out_stride == all.rows * all.stride) all.rows *= job.schedule.num_experts;

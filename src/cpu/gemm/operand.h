@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "core/gemm/linear.h"
-#include "cpu/formats/decode.h"
+#include "cpu/formats/dequantize.h"
 
 namespace tokenyard::detail::cpu {
 
@@ -28,31 +28,31 @@ class Operand {
 
   Operand(const Isa& isa, const Linear& linear, int32_t expert)
       : matrix_(linear.packed.is_present ? linear.weight : linear.of(expert)),
-        bits_(linear.packed.bits) {
-    if (linear.packed.is_present) decoder_.emplace(isa, linear.packed, expert);
+        codes_per_byte_(linear.packed.codes_per_byte) {
+    if (linear.packed.is_present) dequantizer_.emplace(isa, linear.packed, expert);
   }
 
   /// Some values of a row, where they lie or else in `buffer`. Null stands for zeros.
   [[nodiscard]] const void* values(int64_t row, Span cols, void* buffer) const {
-    if (decoder_) {
-      decoder_->decode(static_cast<int32_t>(row), static_cast<int32_t>(cols.first), cols.count,
-                       matrix_.dtype, buffer);
+    if (dequantizer_) {
+      dequantizer_->dequantize(static_cast<int32_t>(row), static_cast<int32_t>(cols.first),
+                               cols.count, matrix_.dtype, buffer);
       return buffer;
     }
     const int64_t source = sources_ != nullptr ? sources_[row] : row;
     return source < 0 ? nullptr : address_of(matrix_, source, cols.first);
   }
 
-  [[nodiscard]] bool is_packed() const { return decoder_.has_value(); }
+  [[nodiscard]] bool is_packed() const { return dequantizer_.has_value(); }
   [[nodiscard]] bool is_gathered() const { return sources_ != nullptr; }
 
   /// The memory behind some values, unless they are gathered.
   [[nodiscard]] simd::Region region(Span rows, Span cols) const {
     if (is_gathered() || rows.count == 0 || cols.count == 0) return {};
-    if (decoder_) {
-      const simd::PackedArgs& packed = decoder_->args();
-      return {packed.codes + rows.first * packed.stride + cols.first * bits_ / 8, packed.stride,
-              rows.count, cols.count * bits_ / 8};
+    if (dequantizer_) {
+      const simd::PackedArgs& packed = dequantizer_->args();
+      return {packed.codes + rows.first * packed.stride + cols.first / codes_per_byte_,
+              packed.stride, rows.count, cols.count / codes_per_byte_};
     }
     const auto size = static_cast<int>(size_of(matrix_.dtype));
     return {address_of(matrix_, rows.first, cols.first), matrix_.stride * size, rows.count,
@@ -62,8 +62,8 @@ class Operand {
  private:
   ConstMatrix matrix_;
   const int32_t* sources_ = nullptr;
-  std::optional<Decoder> decoder_;
-  int bits_ = 0;  // of a code
+  std::optional<Dequantizer> dequantizer_;
+  int codes_per_byte_ = 1;
 };
 
 }  // namespace tokenyard::detail::cpu

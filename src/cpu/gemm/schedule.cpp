@@ -18,7 +18,7 @@ void backend::schedule(const Cpu& device, const ScheduleJob& job) {
   int32_t tiles = 0;
   for (int32_t expert = 0; expert < out.num_experts; ++expert) {
     Segment segment{expert, offsets[expert], offsets[expert + 1], tiles};
-    while (segment.end > segment.begin && job.routes.sources[segment.end - 1] < 0) --segment.end;
+    while (segment.end > segment.begin && job.row_map.sources[segment.end - 1] < 0) --segment.end;
     job.record_segment(segment);
     tiles += segment.tiles();
   }

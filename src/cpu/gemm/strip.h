@@ -3,6 +3,7 @@
 #include <array>
 #include <cstring>
 
+#include "core/gemm/gates.h"
 #include "core/gemm/scalar_math.h"
 #include "cpu/runtime/isa.h"
 
@@ -118,15 +119,11 @@ class Strip {
   /// Calls visit(values, column, count) for each run of pre-activation columns behind the strip.
   template <class Visit>
   void for_each_run(Visit visit) {
-    switch (activation_.layout) {
-      case Activation::Layout::kInterleaved:
-        return visit(pairs_.data(), 2 * first_, 2 * count_);
-      case Activation::Layout::kHalves:
-        visit(up.data(), width_ + first_, count_);
-        [[fallthrough]];
-      case Activation::Layout::kUngated:
-        return visit(gate.data(), first_, count_);
-    }
+    const GatedTile tile{activation_.layout, static_cast<int32_t>(width_),
+                         static_cast<int32_t>(first_), count_};
+    if (is_interleaved()) return visit(pairs_.data(), tile.output(0), 2 * count_);
+    visit(gate.data(), tile.output(0), count_);
+    if (tile.run_length(1) > 0) visit(up.data(), tile.output(count_), count_);
   }
 
   const Activation& activation_;

@@ -19,7 +19,7 @@ class TokenSum {
   TokenSum(const ReduceJob& job, const simd::RowKernels& kernels, ColumnRange columns)
       : job_(job), kernels_(kernels), first_(columns.first) {
     args_.width = columns.width;
-    args_.streams = outgrows_cache(job.rows);
+    args_.is_non_temporal = outgrows_cache(job.rows);
     args_.carry = carry_.data();
   }
 
@@ -102,10 +102,10 @@ struct Groups {
 }  // namespace
 }  // namespace cpu
 
-void backend::reduce(const Cpu& device, const ReduceJob& job, const Routes& routes) {
+void backend::reduce(const Cpu& device, const ReduceJob& job, const RowMap& row_map) {
   cpu::reduce(device, job, [&](int32_t token, cpu::TokenSum& sum) {
-    for (int32_t choice = 0; choice < routes.k; ++choice) {
-      const int32_t row = routes.row(token, choice);
+    for (int32_t choice = 0; choice < row_map.k; ++choice) {
+      const int32_t row = row_map.row(token, choice);
       if (row >= 0) sum.add_row(row, token, choice);
     }
   });

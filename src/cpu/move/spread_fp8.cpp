@@ -14,7 +14,8 @@ namespace {
 constexpr int kNarrowestBlock = 32;
 static_assert(ColumnSplit::kColumnStep % 128 == 0, "a split must not cut a block");
 
-void quantize_columns(const SpreadFp8Job& job, int32_t token, ColumnRange columns, bool streaming) {
+void quantize_columns(const SpreadFp8Job& job, int32_t token, ColumnRange columns,
+                      bool is_non_temporal) {
   const simd::Kernels& kernels = *isa().kernels;
   std::array<float, ColumnSplit::kMostColumns> values;
   std::array<uint8_t, ColumnSplit::kMostColumns> codes;
@@ -29,12 +30,12 @@ void quantize_columns(const SpreadFp8Job& job, int32_t token, ColumnRange column
     scales[b] = job.scale(kernels.largest_magnitude(&values[first], count));
     kernels.to_e4m3(&values[first], 1 / scales[b], &codes[first], count);
   }
-  for (int32_t choice = 0; choice < job.routes.k; ++choice) {
-    const int32_t row = job.routes.row(token, choice);
+  for (int32_t choice = 0; choice < job.row_map.k; ++choice) {
+    const int32_t row = job.row_map.row(token, choice);
     if (row < 0) continue;
     void* out = address_of(job.codes, row, columns.first);
-    if (streaming) {
-      kernels.stream_bytes(codes.data(), out, columns.width);
+    if (is_non_temporal) {
+      kernels.copy_non_temporal(codes.data(), out, columns.width);
     } else {
       std::memcpy(out, codes.data(), columns.width);
     }
@@ -48,18 +49,18 @@ void quantize_columns(const SpreadFp8Job& job, int32_t token, ColumnRange column
 
 void backend::spread_fp8(const Cpu& device, const SpreadFp8Job& job) {
   const cpu::Isa& isa = cpu::isa();
-  const bool streaming = cpu::outgrows_cache(job.codes);
+  const bool is_non_temporal = cpu::outgrows_cache(job.codes);
   cpu::map_pages(device, job.codes);
   cpu::map_pages(device, job.scales);
   const cpu::ColumnSplit split(job.x.rows, job.x.cols);
-  cpu::for_ranges(device, split.items(), 4 * split.width + job.routes.k,
-                  [&](int64_t begin, int64_t end) {
-                    for (int64_t item = begin; item < end; ++item)
-                      cpu::quantize_columns(job, split.token(item), split.columns(item), streaming);
-                    if (streaming) isa.kernels->fence();
-                  });
+  cpu::for_ranges(
+      device, split.items(), 4 * split.width + job.row_map.k, [&](int64_t begin, int64_t end) {
+        for (int64_t item = begin; item < end; ++item)
+          cpu::quantize_columns(job, split.token(item), split.columns(item), is_non_temporal);
+        if (is_non_temporal) isa.kernels->fence();
+      });
   cpu::for_each(device, job.codes.rows, job.codes.cols, [&](int64_t row) {
-    if (!job.routes.is_padding(static_cast<int32_t>(row))) return;
+    if (!job.row_map.is_padding(static_cast<int32_t>(row))) return;
     std::memset(address_of(job.codes, row), 0, job.codes.cols);
     for (int64_t b = 0; b < job.scales.rows; ++b) row_of<float>(job.scales, b)[row] = job.scale(0);
   });

@@ -36,11 +36,11 @@ void keep_best_of(const KeepJob& job, int32_t expert) {
   const int32_t offset = expert * plan.segment_size(asked);
   plan.record_expert(expert, offset, asked);
   std::fill_n(plan.sources + offset, plan.segment_size(asked), -1);
-  int32_t seated = 0;
+  int32_t assigned = 0;
   for (const int32_t slot : queue) {
     const uint64_t own = key(slot);
     const bool stays = own > lowest || (own == lowest && ties-- > 0);
-    plan.seat(slot, offset, stays ? seated++ : plan.capacity);
+    plan.assign_row(slot, offset, stays ? assigned++ : plan.capacity);
   }
 }
 

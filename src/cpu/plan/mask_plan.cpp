@@ -38,7 +38,8 @@ void backend::mask_plan(const Cpu& device, const PlanJob& job, Arena arena) {
     const auto first = static_cast<int32_t>(token * num_experts);
     std::fill_n(job.rows + first, num_experts, -1);
     for (int32_t expert = 0; expert < num_experts; ++expert) {
-      if (is_set(token, expert)) job.seat(first + expert, job.offsets[expert], ranks[expert]++);
+      if (is_set(token, expert))
+        job.assign_row(first + expert, job.offsets[expert], ranks[expert]++);
     }
   });
 }

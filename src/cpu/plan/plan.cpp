@@ -19,7 +19,7 @@ void backend::plan(const Cpu& device, const PlanJob& job, Arena arena) {
   std::fill_n(job.sources, job.num_rows, -1);
   sort.rank(device, job.experts, [&](int32_t slot, int32_t expert, int32_t rank) {
     if (expert < job.experts.limit) {
-      job.seat(slot, job.offsets[expert], rank);
+      job.assign_row(slot, job.offsets[expert], rank);
     } else {
       job.rows[slot] = -1;
     }

@@ -1,4 +1,4 @@
-// Decodes packed weights. core/formats/formats.h says what the codes mean.
+// Decodes packed weights. core/formats/codes.h says what the codes mean.
 #pragma once
 
 #include "cpu/simd/floats.h"
@@ -7,23 +7,24 @@
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
-/// The codes that always share a scale.
-constexpr int kRun = 32;
-
 // A format is made from a run's factor and zero. Its decode() gives the values of 2 * kLanes codes,
 // divided by kGain, and also by the factor unless kAppliesFactor. Four-bit codes come as the even
 // columns and then the odd ones.
 
-class Fp8Codes {
+template <class Code>
+class Codes;
+
+template <>
+class Codes<E4m3> {
  public:
-  static constexpr int kBits = 8;
+  using Code = E4m3;
   /// Placed in a float16, e4m3 is this much too small.
   static constexpr float kGain = 256;
   static constexpr bool kAppliesFactor = false;
 
-  Fp8Codes(float, uint32_t) {}
+  Codes(float, uint32_t) {}
 
-  static void decode(const uint8_t* codes, Floats& first, Floats& second) {
+  static void dequantize(const uint8_t* codes, Floats& first, Floats& second) {
     const FullShorts shifted = signed_bytes_as_shorts(codes) << 7;
     // The spare bit of the exponent holds a copy of the sign, and only NaN carries into it.
     const auto halves = cast_bits<Words>(shifted ^ ((shifted + 0x80) & 0x4000));
@@ -36,13 +37,13 @@ class Fp8Codes {
 template <class Values>
 class NibbleCodes {
  public:
-  static constexpr int kBits = 4;
+  using Code = typename Values::Code;
   static constexpr float kGain = 1;
   static constexpr bool kAppliesFactor = true;
 
   NibbleCodes(float factor, uint32_t zero) : values_(factor, zero) {}
 
-  void decode(const uint8_t* codes, Floats& even, Floats& odd) const {
+  void dequantize(const uint8_t* codes, Floats& even, Floats& odd) const {
     const Words bytes = bytes_as_words(codes);
     even = values_.at(bytes);
     odd = values_.at(bytes >> 4);
@@ -63,14 +64,18 @@ struct ValueTable {
   }
 };
 
-struct Mxfp4Values : ValueTable {
-  Mxfp4Values(float factor, uint32_t)
+struct E2m1Values : ValueTable {
+  using Code = E2m1;
+
+  E2m1Values(float factor, uint32_t)
       : ValueTable{Floats{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6} *
                    factor} {}
 };
 
-struct Int4Values : ValueTable {
-  Int4Values(float factor, uint32_t zero)
+struct UInt4Values : ValueTable {
+  using Code = UInt4;
+
+  UInt4Values(float factor, uint32_t zero)
       : ValueTable{load<Floats>(kByZero.values[zero]) * factor} {}
 
   struct Tables {
@@ -86,10 +91,12 @@ struct Int4Values : ValueTable {
   }();
 };
 #else
-struct Mxfp4Values {
+struct E2m1Values {
+  using Code = E2m1;
+
   float factor;
 
-  Mxfp4Values(float scale, uint32_t) : factor(scale) {}
+  E2m1Values(float scale, uint32_t) : factor(scale) {}
 
   [[nodiscard]] Floats at(Words codes) const {
 #if defined(__AVX2__)
@@ -104,11 +111,13 @@ struct Mxfp4Values {
   }
 };
 
-struct Int4Values {
+struct UInt4Values {
+  using Code = UInt4;
+
   float factor;
   uint32_t zero;
 
-  Int4Values(float scale, uint32_t middle) : factor(scale), zero(middle) {}
+  UInt4Values(float scale, uint32_t middle) : factor(scale), zero(middle) {}
 
   [[nodiscard]] Floats at(Words codes) const {
     return __builtin_convertvector(cast_bits<Ints>((codes & 15) - zero), Floats) * factor;
@@ -116,8 +125,15 @@ struct Int4Values {
 };
 #endif
 
-using Mxfp4Codes = NibbleCodes<Mxfp4Values>;
-using Int4Codes = NibbleCodes<Int4Values>;
+template <>
+class Codes<E2m1> : public NibbleCodes<E2m1Values> {
+  using NibbleCodes::NibbleCodes;
+};
+
+template <>
+class Codes<UInt4> : public NibbleCodes<UInt4Values> {
+  using NibbleCodes::NibbleCodes;
+};
 
 /// Byte 0 is a subnormal and 255 is NaN, and both have the top bit of the mantissa.
 inline void from_e8m0(const void* scales, float* out, int64_t count) {
@@ -133,6 +149,11 @@ inline void from_e8m0(const void* scales, float* out, int64_t count) {
   store(rest, load_some(bytes + first, count - first));
   store(out + first, widen(bytes_as_words(rest)));
 }
+
+template <class ByteScale>
+constexpr ToFloats kWidenBytes = nullptr;
+template <>
+constexpr ToFloats kWidenBytes<E8m0> = from_e8m0;
 
 /// The scales of some runs of a row.
 class RowScales {
@@ -155,7 +176,7 @@ class RowScales {
   };
   static constexpr Usual kUsual = [] {
     Usual usual{};
-    for (uint8_t& zero : usual.zeros) zero = 8;
+    for (uint8_t& zero : usual.zeros) zero = UInt4::kDefaultZero;
     return usual;
   }();
 
@@ -173,32 +194,36 @@ struct ExactWriter {
   }
 };
 
-template <class Codes, class Writer>
-void decode(const PackedArgs& weight, int row, int col, int count, void* values) {
+template <class Own, class Writer>
+void dequantize(const PackedArgs& weight, int row, int col, int count, void* values) {
   const int shift = weight.col_shift;
   const int first_block = col >> shift;
   RowScales scales;
   scales.read(weight, row, first_block, ((col + count - 1) >> shift) - first_block + 1);
-  const uint8_t* codes = weight.codes + row * weight.stride + col / 8 * Codes::kBits;
+  const uint8_t* codes = weight.codes + row * weight.stride + col / Own::Code::kPerByte;
   auto* out = static_cast<typename Writer::Element*>(values);
   for (const int end = col + count; col < end; col += kRun) {
     const int block = (col >> shift) - first_block;
     const float factor = scales.factor(block);
-    const Codes format(factor, scales.zero(block));
+    const Own format(factor, scales.zero(block));
 #pragma GCC unroll 4
     for (int i = 0; i < kRun;
-         i += 2 * kLanes, codes += kLanes * Codes::kBits / 4, out += 2 * kLanes) {
+         i += 2 * kLanes, codes += 2 * kLanes / Own::Code::kPerByte, out += 2 * kLanes) {
       Floats first;
       Floats second;
-      format.decode(codes, first, second);
-      if constexpr (Codes::kBits == 4) zip(first, second);
+      format.dequantize(codes, first, second);
+      if constexpr (Own::Code::kPerByte == 2) zip(first, second);
       // The gain comes first, as the factor times the gain could overflow.
       const auto scaled = [&](Floats part) {
-        return Codes::kAppliesFactor ? part : part * Codes::kGain * factor;
+        return Own::kAppliesFactor ? part : part * Own::kGain * factor;
       };
       Writer::write(out, scaled(first), scaled(second));
     }
   }
 }
+
+template <class Writer>
+constexpr auto kDequantize =
+    by_format(Formats{}, []<class F>(F) { return &dequantize<Codes<typename F::Code>, Writer>; });
 
 }  // namespace tokenyard::detail::simd::TOKENYARD_ISA

@@ -33,9 +33,7 @@ constexpr ProductKernels product_kernels() {
   if constexpr (sizeof(Wide) == 4) {
     kernels.stream = stream<WidenedDots<Format>>;
     kernels.stream_transposed = stream_transposed<Format>;
-    kernels.decode[0] = decode<Fp8Codes, ExactWriter<Format>>;
-    kernels.decode[1] = decode<Mxfp4Codes, ExactWriter<Format>>;
-    kernels.decode[2] = decode<Int4Codes, ExactWriter<Format>>;
+    kernels.dequantize = kDequantize<ExactWriter<Format>>;
   }
   return kernels;
 }
@@ -45,15 +43,17 @@ constexpr Kernels kKernels{
              row_kernels<Float64>()},
     .products = {product_kernels<Float16>(), product_kernels<BFloat16>(),
                  product_kernels<Float32>(), product_kernels<Float64>()},
-    .stream_bytes = stream_bytes,
+    .copy_non_temporal = copy_non_temporal,
     .fence = fence,
     .largest_magnitude = largest_magnitude,
     .to_e4m3 = to_e4m3,
     .scores = {softmax, sigmoids, sqrt_softplus},
     .make_keys = make_keys,
     .top_k = top_k,
-    .from_e8m0 = from_e8m0,
-    .stream_packed = {stream_packed<Fp8Codes>, stream_packed<Mxfp4Codes>, stream_packed<Int4Codes>},
+    .byte_scales =
+        by_format(Formats{}, []<class F>(F) { return kWidenBytes<typename F::ByteScale>; }),
+    .stream_packed =
+        by_format(Formats{}, []<class F>(F) { return &stream_packed<Codes<typename F::Code>>; }),
     .activate = activate,
     .activate_backward = activate_backward,
 };

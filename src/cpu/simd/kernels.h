@@ -25,10 +25,10 @@ struct SumArgs {
   double weights[kMaxTerms];
   /// Sums between calls, in an order of the kernel's own, with room for `width` rounded up to 32.
   void* carry;
-  bool streams;        // write past the cache, which needs a fence() afterwards
-  bool resumes;        // start from `carry` and not from zero
-  const void* addend;  // optional wide values that are added last
-  void* out;           // null to leave the sums in `carry`
+  bool is_non_temporal;  // write past the cache, which needs a fence() afterwards
+  bool resumes;          // start from `carry` and not from zero
+  const void* addend;    // optional wide values that are added last
+  void* out;             // null to leave the sums in `carry`
 };
 
 /// For rows of one float type.
@@ -48,7 +48,7 @@ struct RowKernels {
 struct Kernels {
   RowKernels rows[4];  // float16, bfloat16, float32, float64
   ProductKernels products[4];
-  void (*stream_bytes)(const void* in, void* out, int64_t bytes);
+  void (*copy_non_temporal)(const void* in, void* out, int64_t bytes);
   void (*fence)();
 
   /// The bits of the largest magnitude. The rest of the last vector must hold zeros.
@@ -64,10 +64,12 @@ struct Kernels {
   /// count + 1 and `ids` for k + 1.
   void (*top_k)(const uint32_t* keys, int count, int k, int32_t* scratch, int32_t* ids);
 
-  ToFloats from_e8m0;
+  /// An entry is null for a format whose scales are never bytes.
+  ByFormat<ToFloats> byte_scales;
   /// ProductKernels::stream for the rows from `first_row` on, for each WeightFormat.
-  void (*stream_packed[3])(const PackedArgs& weight, int first_row, const Widener& inputs,
-                           const StreamArgs& args);
+  ByFormat<void (*)(const PackedArgs& weight, int first_row, const Widener& inputs,
+                    const StreamArgs& args)>
+      stream_packed;
 
   /// Overwrites `gate` with the activation.
   void (*activate)(const Activation& activation, float* gate, const float* up, int count);

@@ -14,7 +14,7 @@ struct WideInputs {
   float* out[kRegisterInputs];
   int count;
   int col;
-  int depth;
+  int size_k;
 };
 
 /// Rows from the one being multiplied to the one being fetched.
@@ -27,10 +27,10 @@ void stream_packed_rows(const PackedArgs& weight, int row, const WideInputs& in,
     if (in.count < kInputs)
       return stream_packed_rows<Codes, kRows, kInputs - 1>(weight, row, in, place);
   }
-  constexpr int kRunBytes = kRun * Codes::kBits / 8;
+  constexpr int kRunBytes = Codes::Code::kRunBytes;
   const int shift = weight.col_shift;
   const int first_block = in.col >> shift;
-  const int blocks = ((in.col + in.depth - 1) >> shift) - first_block + 1;
+  const int blocks = ((in.col + in.size_k - 1) >> shift) - first_block + 1;
   RowScales scales[kRows];
   for (int r = 0; r < kRows; ++r) scales[r].read(weight, row + r, first_block, blocks);
   const int64_t stride = weight.stride;
@@ -43,7 +43,7 @@ void stream_packed_rows(const PackedArgs& weight, int row, const WideInputs& in,
   }
 
   constexpr int kSums = kRows * kInputs;
-  const auto add_run = [&](Floats* sums, int64_t run) __attribute__((always_inline)) {
+  const auto add_run = [&](Floats* accumulators, int64_t run) __attribute__((always_inline)) {
     // A call starts at a multiple of kMostColumns, so it starts a block or lies within one.
     const int64_t block = run * kRun >> shift;
     for (int line = 0; line < kRows * kRunBytes; line += kCacheLine)
@@ -55,21 +55,22 @@ void stream_packed_rows(const PackedArgs& weight, int row, const WideInputs& in,
       for (int col = 0; col < kRun; col += 2 * kLanes) {
         Floats first;
         Floats second;
-        format.decode(codes + r * stride + run * kRunBytes + col * Codes::kBits / 8, first, second);
+        format.dequantize(codes + r * stride + run * kRunBytes + col / Codes::Code::kPerByte, first,
+                          second);
 #pragma GCC unroll 4
         for (int i = 0; i < kInputs; ++i) {
           const float* x = in.values[i] + run * kRun + col;
-          Floats& sum = sums[r * kInputs + i];
+          Floats& sum = accumulators[r * kInputs + i];
           sum = multiply_add(second, load<Floats>(x + kLanes),
                              multiply_add(first, load<Floats>(x), sum));
         }
       }
     }
   };
-  Floats sums[kSums] = {};
-  const int64_t runs = in.depth / kRun;
+  Floats accumulators[kSums] = {};
+  const int64_t runs = in.size_k / kRun;
   if constexpr (Codes::kAppliesFactor) {
-    for (int64_t run = 0; run < runs; ++run) add_run(sums, run);
+    for (int64_t run = 0; run < runs; ++run) add_run(accumulators, run);
   } else {
     for (int64_t block = 0, run = 0; block < blocks; ++block) {
       Floats own[kSums] = {};
@@ -77,12 +78,13 @@ void stream_packed_rows(const PackedArgs& weight, int row, const WideInputs& in,
         add_run(own, run);
 #pragma GCC unroll 16
       for (int i = 0; i < kSums; ++i)
-        sums[i] = multiply_add(own[i], splat(scales[i / kInputs].factor(block)), sums[i]);
+        accumulators[i] =
+            multiply_add(own[i], splat(scales[i / kInputs].factor(block)), accumulators[i]);
     }
   }
 #pragma GCC unroll 16
   for (int i = 0; i < kSums; ++i)
-    in.out[i % kInputs][place + i / kInputs] += total<float>(sums[i]) * Codes::kGain;
+    in.out[i % kInputs][place + i / kInputs] += total<float>(accumulators[i]) * Codes::kGain;
 }
 
 /// Puts the even columns of each 2 * kLanes before the odd ones. Zips repeat after one more round.
@@ -107,13 +109,13 @@ void stream_packed(const PackedArgs& weight, int first_row, const Widener& input
       in.out[i] = args.out[input + i];
       __builtin_memset(in.out[i], 0, args.outputs * sizeof(float));
     }
-    for (in.col = 0; in.col < args.depth; in.col += in.depth) {
-      in.depth = smaller(static_cast<int>(args.depth - in.col), PackedArgs::kMostColumns);
+    for (in.col = 0; in.col < args.size_k; in.col += in.size_k) {
+      in.size_k = smaller(static_cast<int>(args.size_k - in.col), PackedArgs::kMostColumns);
       for (int i = 0; i < in.count; ++i) {
         inputs.to_floats(
             static_cast<const char*>(args.in[input + i]) + int64_t{in.col} * inputs.bytes,
-            in.values[i], in.depth);
-        if constexpr (Codes::kBits == 4) unzip_columns(in.values[i], in.depth);
+            in.values[i], in.size_k);
+        if constexpr (Codes::Code::kPerByte == 2) unzip_columns(in.values[i], in.size_k);
       }
       int place = 0;
       for (; place + kRows <= args.outputs; place += kRows)

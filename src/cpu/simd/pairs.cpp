@@ -20,8 +20,8 @@ struct PairProducts {
   static Floats broadcast(const void* word) {
     return cast_bits<Floats>(load<uint32_t>(word) + Words{});
   }
-  static Floats add(Floats sums, Floats a, Floats b) {
-    return _mm512_dpbf16_ps(sums, cast_bits<__m512bh>(a), cast_bits<__m512bh>(b));
+  static Floats add(Floats accumulators, Floats a, Floats b) {
+    return _mm512_dpbf16_ps(accumulators, cast_bits<__m512bh>(a), cast_bits<__m512bh>(b));
   }
   static Floats read(const void* row, int64_t first, int64_t count) {
     const Element* in = static_cast<const Element*>(row) + first;
@@ -75,8 +75,7 @@ constexpr ProductKernels kKernels{
 #endif
     .stream = stream<PairProducts>,
     .stream_transposed = stream_transposed<BFloat16>,
-    .decode = {decode<Fp8Codes, PairWriter>, decode<Mxfp4Codes, PairWriter>,
-               decode<Int4Codes, PairWriter>},
+    .dequantize = kDequantize<PairWriter>,
 };
 
 }  // namespace tokenyard::detail::simd::TOKENYARD_ISA

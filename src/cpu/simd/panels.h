@@ -14,7 +14,7 @@ struct PlainProducts {
   using Vector = V;
 
   static V broadcast(const void* word) { return load<S>(word) - V{}; }
-  static V add(V sums, V a, V b) { return multiply_add(a, b, sums); }
+  static V add(V accumulators, V a, V b) { return multiply_add(a, b, accumulators); }
 };
 
 /// Twelve sums hide the latency of two units. A single vector gets them from twice the lines.
@@ -26,7 +26,7 @@ constexpr int kBlockLines = 2 * kRegisterLines;
 struct Corner {
   int line;
   int col;
-  int depth;
+  int first_k;
 };
 
 /// Keeps kLines by kVectors sums in registers, for up to kSumWords of the depth.
@@ -38,7 +38,7 @@ template <class Products, int kLines, int kVectors>
   const char* lines = static_cast<const char*>(args.lines) + at.line * args.line_bytes;
   const int64_t line_bytes = args.line_bytes;
   const Word* columns[kVectors];
-  V sums[kLines * kVectors];
+  V accumulators[kLines * kVectors];
 #pragma GCC unroll 4
   for (int v = 0; v < kVectors; ++v) {
     const int col = at.col + v * kCount;
@@ -46,9 +46,9 @@ template <class Products, int kLines, int kVectors>
         static_cast<const Word*>(args.panel) + col / kStrip * args.strip_stride + col % kStrip;
   }
 #pragma GCC unroll 24
-  for (int i = 0; i < kLines * kVectors; ++i) sums[i] = V{};
-  const int64_t end = smaller(at.depth + kSumWords, args.depth);
-  for (int64_t k = at.depth; k < end;) {
+  for (int i = 0; i < kLines * kVectors; ++i) accumulators[i] = V{};
+  const int64_t end = smaller(at.first_k + kSumWords, args.size_k);
+  for (int64_t k = at.first_k; k < end;) {
     fetcher.step();
 #pragma GCC unroll 1
     for (const int64_t pause = smaller(k + kStrip, end); k < pause; ++k) {
@@ -60,17 +60,19 @@ template <class Products, int kLines, int kVectors>
         const V word = Products::broadcast(lines + i * line_bytes + k * sizeof(Word));
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v)
-          sums[i * kVectors + v] = Products::add(sums[i * kVectors + v], word, in[v]);
+          accumulators[i * kVectors + v] =
+              Products::add(accumulators[i * kVectors + v], word, in[v]);
       }
     }
   }
-  Word* const corner = static_cast<Word*>(args.sums) + at.line * args.sums_stride + at.col;
-  const int stride = args.sums_stride;
-  const bool accumulates = args.accumulates || at.depth > 0;
+  Word* const corner =
+      static_cast<Word*>(args.accumulators) + at.line * args.accumulator_stride + at.col;
+  const int stride = args.accumulator_stride;
+  const bool accumulates = args.accumulates || at.first_k > 0;
 #pragma GCC unroll 24
   for (int i = 0; i < kLines * kVectors; ++i) {
     Word* out = corner + i / kVectors * stride + i % kVectors * kCount;
-    store(out, accumulates ? load<V>(out) + sums[i] : sums[i]);
+    store(out, accumulates ? load<V>(out) + accumulators[i] : accumulators[i]);
   }
 }
 
@@ -92,11 +94,11 @@ void multiply_panel(const PanelArgs& args) {
   const int vectors = multiples(args.width, kCount);
   const int blocks = multiples(vectors, kRegisterVectors);
   const int passes = vectors == 1 ? 1 : blocks * multiples(args.count, kRegisterLines);
-  Fetcher fetcher(args.upcoming, passes * multiples(args.depth, kStrip));
-  for (int depth = 0; depth < args.depth; depth += kSumWords) {
+  Fetcher fetcher(args.upcoming, passes * multiples(args.size_k, kStrip));
+  for (int first_k = 0; first_k < args.size_k; first_k += kSumWords) {
     for (int block = 0, done = 0; block < blocks; ++block) {
       const int own = multiples(vectors - done, blocks - block);
-      multiply_columns<Products, kRegisterVectors>(args, {0, done * kCount, depth}, own, fetcher);
+      multiply_columns<Products, kRegisterVectors>(args, {0, done * kCount, first_k}, own, fetcher);
       done += own;
     }
   }

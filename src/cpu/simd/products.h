@@ -5,7 +5,21 @@
 
 #include <cstdint>
 
+#include "core/formats/list.h"
+
 namespace tokenyard::detail::simd {
+
+/// This table has a function for each WeightFormat. It is made at compile time, so that no inline
+/// function of the formats' headers is compiled for one instruction set.
+template <class Function>
+struct ByFormat {
+  Function of[Formats::kCount] = {};
+};
+
+template <class Make, class... Each>
+constexpr auto by_format(FormatList<Each...>, Make make) {
+  return ByFormat<std::common_type_t<decltype(make(Each{}))...>>{{make(Each{})...}};
+}
 
 /// Widens `count` values, and fills the rest of the last vector with zeros.
 using ToFloats = void (*)(const void* values, float* out, int64_t count);
@@ -23,7 +37,7 @@ struct StreamArgs {
   const void* weight;
   int64_t stride;
   int outputs;
-  int64_t depth;
+  int64_t size_k;
   int count;
   const void* in[kMostInputs];
   float* out[kMostInputs];
@@ -67,9 +81,9 @@ struct PanelArgs {
   const void* panel;
   int strip_stride;
   int width;
-  int depth;
-  void* sums;
-  int sums_stride;
+  int size_k;
+  void* accumulators;
+  int accumulator_stride;
   bool accumulates;
   /// What will be read next, which is fetched meanwhile.
   Region upcoming;
@@ -97,7 +111,8 @@ struct ProductKernels {
   void (*stream)(const StreamArgs& args) = nullptr;
   void (*stream_transposed)(const StreamArgs& args) = nullptr;
   /// Whole runs of a row, as values of this type, for each WeightFormat.
-  void (*decode[3])(const PackedArgs& weight, int row, int col, int count, void* out) = {};
+  ByFormat<void (*)(const PackedArgs& weight, int row, int col, int count, void* out)> dequantize =
+      {};
 };
 
 // These two add nothing to avx512 but the products of bfloat16.

@@ -36,9 +36,9 @@ template <class Format, int kPacks, bool kIsWhole>
 #pragma GCC unroll 4
   for (int p = 0; p < kPacks; ++p) {
     if (args.addend != nullptr) sums[p] += P::read_wide(args.addend, column(p), count);
-    if (kIsWhole && args.out != nullptr && args.streams && to_next_line(args.out) == 0) {
-      store_streaming(static_cast<typename Format::Element*>(args.out) + column(p),
-                      sums[p].narrow());
+    if (kIsWhole && args.out != nullptr && args.is_non_temporal && to_next_line(args.out) == 0) {
+      store_non_temporal(static_cast<typename Format::Element*>(args.out) + column(p),
+                         sums[p].narrow());
     } else if (args.out != nullptr) {
       sums[p].write(args.out, column(p), count);
     } else {
@@ -82,19 +82,20 @@ void stream_scaled(const void* x, double weight, void* out, int64_t width, const
   for (int64_t line = begin; line < end; line += kPerLine) {
     prefetch(upcoming, line * sizeof(Element));
     for (int64_t first = line; first < line + kPerLine; first += Format::kCount) {
-      store_streaming(to + first, (Pack<Format>::read(x, first) * factor).narrow());
+      store_non_temporal(to + first, (Pack<Format>::read(x, first) * factor).narrow());
     }
   }
   scale<Format>(static_cast<const Element*>(x) + end, weight, to + end, width - end);
 }
 
-inline void stream_bytes(const void* in, void* out, int64_t bytes) {
+inline void copy_non_temporal(const void* in, void* out, int64_t bytes) {
   const auto* from = static_cast<const char*>(in);
   auto* to = static_cast<char*>(out);
   const int64_t begin = bytes < 2 * kCacheLine ? bytes : to_next_line(out);
   const int64_t end = begin + (bytes - begin) / kCacheLine * kCacheLine;
   __builtin_memcpy(to, from, begin);
-  for (int64_t at = begin; at < end; at += kBytes) store_streaming(to + at, load<Words>(from + at));
+  for (int64_t at = begin; at < end; at += kBytes)
+    store_non_temporal(to + at, load<Words>(from + at));
   __builtin_memcpy(to + end, from + end, bytes - end);
 }
 

@@ -20,10 +20,10 @@ struct WidenedDots {
   static Pack<Format> read(const void* row, int64_t first, int64_t count) {
     return Pack<Format>::read(row, first, count);
   }
-  static Floats add(Floats sums, const Pack<Format>& a, const Pack<Format>& b) {
+  static Floats add(Floats accumulators, const Pack<Format>& a, const Pack<Format>& b) {
     for (int part = 0; part < Format::kParts; ++part)
-      sums = multiply_add(a.parts[part], b.parts[part], sums);
-    return sums;
+      accumulators = multiply_add(a.parts[part], b.parts[part], accumulators);
+    return accumulators;
   }
 };
 
@@ -40,9 +40,9 @@ void stream_rows(const StreamArgs& args, int row, int apart, int input) {
   const int64_t ahead = kFetchedBytesAhead + (input > 0 ? args.stride * sizeof(*weight) : 0);
   const void* in[kInputs];
   for (int i = 0; i < kInputs; ++i) in[i] = args.in[input + i];
-  Floats sums[kRows * kInputs];
+  Floats accumulators[kRows * kInputs];
 #pragma GCC unroll 16
-  for (int i = 0; i < kRows * kInputs; ++i) sums[i] = Floats{};
+  for (int i = 0; i < kRows * kInputs; ++i) accumulators[i] = Floats{};
   const auto step = [&](int64_t first, int64_t count) __attribute__((always_inline)) {
 #pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
@@ -50,16 +50,16 @@ void stream_rows(const StreamArgs& args, int row, int apart, int input) {
       prefetch(weight + r * stride + first, ahead);
 #pragma GCC unroll 4
       for (int i = 0; i < kInputs; ++i)
-        sums[r * kInputs + i] =
-            Dots::add(sums[r * kInputs + i], values, Dots::read(in[i], first, count));
+        accumulators[r * kInputs + i] =
+            Dots::add(accumulators[r * kInputs + i], values, Dots::read(in[i], first, count));
     }
   };
   int64_t first = 0;
-  for (; first + Dots::kCount <= args.depth; first += Dots::kCount) step(first, Dots::kCount);
-  if (first < args.depth) step(first, args.depth - first);
+  for (; first + Dots::kCount <= args.size_k; first += Dots::kCount) step(first, Dots::kCount);
+  if (first < args.size_k) step(first, args.size_k - first);
 #pragma GCC unroll 16
   for (int i = 0; i < kRows * kInputs; ++i)
-    args.out[input + i % kInputs][row + i / kInputs * apart] = total<float>(sums[i]);
+    args.out[input + i % kInputs][row + i / kInputs * apart] = total<float>(accumulators[i]);
 }
 
 template <class Dots>
@@ -77,10 +77,11 @@ void stream(const StreamArgs& args) {
 }
 
 /// Some rows of an [in, out] weight, the inputs' values for them, and the sums so far, in packs.
-struct ColumnSums {
+struct ColumnAccumulators {
   static constexpr int kRows = 8;
 
-  alignas(kCacheLine) float sums[StreamArgs::kMostInputs][StreamArgs::kMostOutputs + kLanes];
+  alignas(
+      kCacheLine) float accumulators[StreamArgs::kMostInputs][StreamArgs::kMostOutputs + kLanes];
   float inputs[StreamArgs::kMostInputs][kRows + kLanes];
 };
 
@@ -92,7 +93,7 @@ struct SpacedRows {
 };
 
 template <class Format, int kInputs>
-void stream_columns(const StreamArgs& args, SpacedRows rows, int input, ColumnSums& of) {
+void stream_columns(const StreamArgs& args, SpacedRows rows, int input, ColumnAccumulators& of) {
   if constexpr (kInputs > 1) {
     if (args.count - input < kInputs)
       return stream_columns<Format, kInputs - 1>(args, rows, input, of);
@@ -107,24 +108,25 @@ void stream_columns(const StreamArgs& args, SpacedRows rows, int input, ColumnSu
   const int wraps_from = args.outputs - kAhead % args.outputs;
   const auto step = [&](int col, int count) __attribute__((always_inline)) {
     const int64_t fetched = col + ahead + (col >= wraps_from ? args.stride - args.outputs : 0);
-    P sums[kInputs];
+    P accumulators[kInputs];
 #pragma GCC unroll 4
-    for (int i = 0; i < kInputs; ++i) sums[i] = P::restore(of.sums[input + i], col);
+    for (int i = 0; i < kInputs; ++i) accumulators[i] = P::restore(of.accumulators[input + i], col);
     // A load that hopped from row to row would lead the processor to fetch beyond the last one.
 #pragma GCC unroll 8
-    for (int r = 0; r < ColumnSums::kRows; ++r) {
+    for (int r = 0; r < ColumnAccumulators::kRows; ++r) {
       if (r >= rows.count) continue;
       const P values = P::read(weight + r * stride, col, count);
       prefetch(weight + r * stride, fetched * sizeof(*weight));
 #pragma GCC unroll 4
       for (int i = 0; i < kInputs; ++i) {
         const Floats x = splat(of.inputs[input + i][r]);
-        sums[i] = P::of(
-            [&](int part) { return multiply_add(values.parts[part], x, sums[i].parts[part]); });
+        accumulators[i] = P::of([&](int part) {
+          return multiply_add(values.parts[part], x, accumulators[i].parts[part]);
+        });
       }
     }
 #pragma GCC unroll 4
-    for (int i = 0; i < kInputs; ++i) sums[i].save(of.sums[input + i], col);
+    for (int i = 0; i < kInputs; ++i) accumulators[i].save(of.accumulators[input + i], col);
   };
   int col = 0;
   for (; col + Format::kCount <= args.outputs; col += Format::kCount) step(col, Format::kCount);
@@ -134,16 +136,19 @@ void stream_columns(const StreamArgs& args, SpacedRows rows, int input, ColumnSu
 template <class Format>
 void stream_transposed(const StreamArgs& args) {
   using Element = typename Format::Element;
-  ColumnSums of;
+  ColumnAccumulators of;
   const int places = multiples(args.outputs, Format::kCount) * Format::kCount;
-  for (int i = 0; i < args.count; ++i) __builtin_memset(of.sums[i], 0, places * sizeof(float));
+  for (int i = 0; i < args.count; ++i)
+    __builtin_memset(of.accumulators[i], 0, places * sizeof(float));
   // As in `stream`, each of the rows that go together runs on into its next one. An odd distance
   // spreads them over the cache's sets.
-  const int64_t apart = (args.depth + ColumnSums::kRows - 1) / ColumnSums::kRows | 1;
-  for (int64_t first = 0; first < smaller(apart, args.depth); ++first) {
-    const SpacedRows rows{first, apart, static_cast<int>((args.depth - first + apart - 1) / apart)};
+  const int64_t apart =
+      (args.size_k + ColumnAccumulators::kRows - 1) / ColumnAccumulators::kRows | 1;
+  for (int64_t first = 0; first < smaller(apart, args.size_k); ++first) {
+    const SpacedRows rows{first, apart,
+                          static_cast<int>((args.size_k - first + apart - 1) / apart)};
     for (int i = 0; i < args.count; ++i) {
-      Element values[ColumnSums::kRows];
+      Element values[ColumnAccumulators::kRows];
       for (int r = 0; r < rows.count; ++r)
         values[r] = static_cast<const Element*>(args.in[i])[first + r * apart];
       to_floats<Format>(values, of.inputs[i], rows.count);
@@ -155,7 +160,7 @@ void stream_transposed(const StreamArgs& args) {
     for (int place = 0; place < places; ++place) {
       const int own = place % Format::kCount;
       const int col = place - own + Format::column(own / kLanes, own % kLanes);
-      if (col < args.outputs) args.out[i][col] = of.sums[i][place];
+      if (col < args.outputs) args.out[i][col] = of.accumulators[i][place];
     }
   }
 }

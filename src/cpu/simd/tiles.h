@@ -21,9 +21,9 @@ inline void order_memory() { __atomic_signal_fence(__ATOMIC_SEQ_CST); }
 /// The sums of one or two tiles of lines, and of one or two strips from `col` on.
 template <bool kIsTall, bool kIsWide>
 void multiply_tiles(const PanelArgs& args, int col, Fetcher& fetcher) {
-  const int64_t sums_bytes = args.sums_stride * int64_t{sizeof(float)};
-  float* const upper = static_cast<float*>(args.sums) + col;
-  float* const lower = upper + kStrip * args.sums_stride;
+  const int64_t sums_bytes = args.accumulator_stride * int64_t{sizeof(float)};
+  float* const upper = static_cast<float*>(args.accumulators) + col;
+  float* const lower = upper + kStrip * args.accumulator_stride;
   if (args.accumulates) {
     _tile_loadd(0, upper, sums_bytes);
     if (kIsWide) _tile_loadd(1, upper + kStrip, sums_bytes);
@@ -40,7 +40,8 @@ void multiply_tiles(const PanelArgs& args, int col, Fetcher& fetcher) {
   const char* lines = static_cast<const char*>(args.lines);
   const float* strip = static_cast<const float*>(args.panel) + col / kStrip * strip_stride;
   // Strips are loaded with the hint that leaves L1 to the lines, which all strips share.
-  for (int left = args.depth; left > 0; left -= kStrip, lines += kBytes, strip += kStrip * kStrip) {
+  for (int left = args.size_k; left > 0;
+       left -= kStrip, lines += kBytes, strip += kStrip * kStrip) {
     _tile_loadd(4, lines, line_bytes);
     _tile_stream_loadd(6, strip, kBytes);
     _tile_dpbf16ps(0, 4, 6);
@@ -63,7 +64,8 @@ void multiply_tiles(const PanelArgs& args, int col, Fetcher& fetcher) {
 
 template <bool kIsTall>
 void multiply_strips(const PanelArgs& args) {
-  Fetcher fetcher(args.upcoming, multiples(args.width, 2 * kStrip) * multiples(args.depth, kStrip));
+  Fetcher fetcher(args.upcoming,
+                  multiples(args.width, 2 * kStrip) * multiples(args.size_k, kStrip));
   int col = 0;
   for (; col + kStrip < args.width; col += 2 * kStrip)
     multiply_tiles<kIsTall, true>(args, col, fetcher);

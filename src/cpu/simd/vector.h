@@ -88,7 +88,7 @@ template <bool kIsForL1 = true>
 }
 
 /// Bypasses the cache. `address` must be aligned to the vector.
-inline void store_streaming(void* address, Words vector) {
+inline void store_non_temporal(void* address, Words vector) {
 #if defined(__AVX512BW__)
   _mm512_stream_si512(static_cast<__m512i*>(address), cast_bits<__m512i>(vector));
 #elif defined(__AVX2__)

@@ -131,7 +131,7 @@ class Columns {
   /// Needs the columns to be fitted to `row`.
   __device__ void store(T* row, uint4 vector) const {
     if (has(0) && has(kCount - 1))
-      return store_streaming(reinterpret_cast<uint4*>(row + first_), vector);
+      return store_non_temporal(reinterpret_cast<uint4*>(row + first_), vector);
     T values[kCount];
     memcpy(values, &vector, kVectorBytes);
 #pragma unroll

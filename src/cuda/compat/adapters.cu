@@ -11,7 +11,7 @@ namespace cuda {
 namespace {
 
 /// A row that two slots claim goes to the later one, as on the CPU.
-__global__ void __launch_bounds__(kIndexThreads) seats_kernel(SeatsJob job) {
+__global__ void __launch_bounds__(kIndexThreads) destinations_kernel(DestinationsJob job) {
   const int64_t slot = grid_index();
   const int64_t k = job.dest_idx.rows;
   await_inputs();
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kIndexThreads) chunks_kernel(ChunksJob job, ui
   }
   const int64_t step = int64_t{parts} * kIndexThreads;
   const int64_t size = job.size(chunk);
-  for (int64_t i = grid_index() % step; i < size; i += step) job.seat(token + i, row + i);
+  for (int64_t i = grid_index() % step; i < size; i += step) job.assign_row(token + i, row + i);
 }
 
 __global__ void __launch_bounds__(kIndexThreads) pick_kernel(ScoresJob job) {
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kIndexThreads) place_kernel(ScoresJob job) {
   await_inputs();
   if (token >= job.out.rows) return;
   double sum = 0;
-  for (int32_t choice = 0; choice < job.routes.k; ++choice) {
+  for (int32_t choice = 0; choice < job.row_map.k; ++choice) {
     if (job.expert(static_cast<int32_t>(token), choice) == expert)
       sum += float_at(job.in, token, choice);
   }
@@ -70,9 +70,9 @@ void launch_per_element(const Cuda& device, const ConstMatrix& shape, const Job&
 }  // namespace
 }  // namespace cuda
 
-void backend::plan_from_seats(const Cuda& device, const SeatsJob& job) {
+void backend::plan_from_destinations(const Cuda& device, const DestinationsJob& job) {
   cuda::launch_blank(device, {job.sources, job.num_rows});
-  cuda::launch_per_element<cuda::seats_kernel>(device, job.dest_idx, job);
+  cuda::launch_per_element<cuda::destinations_kernel>(device, job.dest_idx, job);
 }
 
 void backend::plan_from_chunks(const Cuda& device, const ChunksJob& job) {

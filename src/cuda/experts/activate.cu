@@ -18,11 +18,11 @@ __global__ void __launch_bounds__(kRowThreads) activate_kernel(ActivateJob job) 
   const int64_t row = grid_index() / kWarp;
   const FormulasFor<T> formulas(job.activation);
   const Activation::Layout layout = job.activation.layout;
-  const int32_t k = job.routes.k;
+  const int32_t k = job.row_map.k;
   await_inputs();
-  if (kIsBackward && grid_index() < int64_t{job.routes.num_tokens} * k) {
+  if (kIsBackward && grid_index() < int64_t{job.row_map.num_tokens} * k) {
     const auto own = static_cast<int32_t>(grid_index());
-    if (job.routes.own_row(own) < 0) set_float(job.grad_weights, own / k, own % k, 0.F);
+    if (job.row_map.own_row(own) < 0) set_float(job.grad_weights, own / k, own % k, 0.F);
   }
   if (row >= job.pre.rows) return;
   const int32_t slot = job.slot(static_cast<int32_t>(row));
@@ -30,7 +30,8 @@ __global__ void __launch_bounds__(kRowThreads) activate_kernel(ActivateJob job) 
   Sum<T> dot = 0;
 #pragma unroll 1
   for (int64_t col = threadIdx.x % kWarp * kSpan; col < job.width; col += kWarp * kSpan) {
-    const PreColumns columns(layout, job.width, col, kSpan);
+    const GatedTile columns{layout, static_cast<int32_t>(job.width), static_cast<int32_t>(col),
+                            kSpan};
     auto pre = slot < 0 ? PreSpans<T>() : PreSpans<T>::load(row_of<T>(job.pre, row), columns);
     if constexpr (kIsBackward) {
       if (slot >= 0) {

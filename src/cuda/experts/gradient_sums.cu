@@ -68,11 +68,11 @@ __global__ void __launch_bounds__(kIndexThreads)
     routing_gradient_kernel(RoutingGradientJob job, int lane_bits) {
   const int lanes = 1 << lane_bits;
   const int lane = static_cast<int>(threadIdx.x) & (lanes - 1);
-  const int32_t k = job.routes.k;
-  const bool exists = grid_index() >> lane_bits < int64_t{job.routes.num_tokens} * k;
+  const int32_t k = job.row_map.k;
+  const bool exists = grid_index() >> lane_bits < int64_t{job.row_map.num_tokens} * k;
   const auto slot = static_cast<int32_t>(exists ? grid_index() >> lane_bits : 0);
   await_inputs();
-  const int32_t row = exists ? job.routes.own_row(slot) : -1;
+  const int32_t row = exists ? job.row_map.own_row(slot) : -1;
   Sum<T> sum = 0;
   if (row >= 0) {
 #pragma unroll 4

@@ -1,19 +1,15 @@
 #include "core/backend.h"
-#include "core/gemm/choice.h"
 #include "cuda/gemm/kernels.h"
 
 namespace tokenyard::detail {
 
-void backend::gemm(const Cuda& device, const GemmJob& job) {
-  const GemmKernel kernel = choose_kernel(job, device_info(), gemm_override());
-  visit_float(job.dtype(), [&](auto type) {
-    switch (kernel) {
-      case GemmKernel::kSm90:
-        if constexpr (TOKENYARD_HAS_SM90 && sizeof(type) == 2) cuda::sm90::gemm(device, type, job);
-        return;
-      case GemmKernel::kPortable:
-        return cuda::portable::gemm(device, type, job);
+void backend::gemm(const Cuda& device, const GemmJob& job, Kernel kernel) {
+  visit_float(job.dtype(), [&]<class T>(T) {
+    if constexpr (TOKENYARD_HAS_SM90 && sizeof(T) == 2) {
+      if (kernel == Kernel::kSm90Gemm || kernel == Kernel::kSm90PackedGemm)
+        return cuda::sm90_gemm<T>(device, job, kernel);
     }
+    cuda::portable_gemm<T>(device, job, kernel);
   });
 }
 

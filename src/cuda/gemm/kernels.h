@@ -1,25 +1,26 @@
-// The GEMM kernels, each in a file of its own, so that they compile side by side.
+// These launch the GEMM and stream kernels. src/CMakeLists.txt makes a source file for each dtype
+// and format, so that they compile side by side.
 #pragma once
 
+#include "core/choice/kernel.h"
 #include "core/gemm/job.h"
 #include "core/gemm/stream_job.h"
 #include "tokenyard/device.h"
 
 namespace tokenyard::detail::cuda {
 
-/// The second argument only says which element type.
-namespace portable {
-void gemm(const Cuda& device, Half, const GemmJob& job);
-void gemm(const Cuda& device, BFloat16, const GemmJob& job);
-void gemm(const Cuda& device, float, const GemmJob& job);
-void gemm(const Cuda& device, double, const GemmJob& job);
-}  // namespace portable
+template <class T>
+void portable_gemm(const Cuda& device, const GemmJob& job, Kernel kernel);
+template <class T>
+void sm90_gemm(const Cuda& device, const GemmJob& job, Kernel kernel);
+
+template <class T>
+void dense_stream(const Cuda& device, const StreamJob& job, Kernel kernel);
+template <class T, class Format>
+void packed_stream(const Cuda& device, const StreamJob& job, Kernel kernel);
 
 namespace sm90 {
-void gemm(const Cuda& device, Half, const GemmJob& job);
-void gemm(const Cuda& device, BFloat16, const GemmJob& job);
-/// For a job whose `team` is kWideTeamGroups.
 void stream_wide_teams(const Cuda& device, StreamJob job);
-}  // namespace sm90
+}
 
 }  // namespace tokenyard::detail::cuda

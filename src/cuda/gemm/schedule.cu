@@ -55,7 +55,7 @@ __device__ void lay_out_tiles(const ScheduleJob& job) {
   int32_t tiles = 0;
   for (int64_t first = 0; first < num_experts; first += kThreads) {
     const int place = thread % kWarp * kWarps + thread / kWarp;  // so that all warps search
-    ends[place] = trimmed(job.routes.sources, offset(first + place), offset(first + place + 1));
+    ends[place] = trimmed(job.row_map.sources, offset(first + place), offset(first + place + 1));
     __syncthreads();
     const int64_t expert = first + thread;
     Segment own{static_cast<int32_t>(expert), offset(expert), ends[thread], 0};
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads) schedule_kernel(ScheduleJob job) {
     return;
   }
   const int64_t row = int64_t{blockIdx.x - 1} * kThreads + threadIdx.x;
-  if (row >= job.routes.num_rows) return;
+  if (row >= job.row_map.num_rows) return;
   job.record_row(static_cast<int32_t>(row), [&](int32_t token, int32_t choice) {
     return float_at(job.weights, token, choice);
   });
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads) schedule_kernel(ScheduleJob job) {
 
 void backend::schedule(const Cuda& device, const ScheduleJob& job) {
   using namespace cuda;
-  launch<schedule_kernel>(device, 1 + ceil_div(job.routes.num_rows, kThreads), kThreads, job);
+  launch<schedule_kernel>(device, 1 + ceil_div(job.row_map.num_rows, kThreads), kThreads, job);
 }
 
 }  // namespace tokenyard::detail

@@ -64,19 +64,19 @@ struct Span {
   }
 };
 
-/// The pre-activation behind one Span of the activation, as PreColumns lays it out.
+/// The pre-activation behind one Span of the activation, as GatedTile lays it out.
 template <class T>
 struct PreSpans {
   Span<T> runs[2];
 
-  __device__ static PreSpans load(const T* row, const PreColumns& columns) {
-    return {{Span<T>::load(row + columns.first[0], columns.count[0]),
-             Span<T>::load(row + columns.first[1], columns.count[1])}};
+  __device__ static PreSpans load(const T* row, const GatedTile& columns) {
+    return {{Span<T>::load(row + columns.output(0), columns.run_length(0)),
+             Span<T>::load(row + columns.output(kSpan), columns.run_length(1))}};
   }
 
-  __device__ void store(T* row, const PreColumns& columns) const {
-    runs[0].store(row + columns.first[0], columns.count[0]);
-    runs[1].store(row + columns.first[1], columns.count[1]);
+  __device__ void store(T* row, const GatedTile& columns) const {
+    runs[0].store(row + columns.output(0), columns.run_length(0));
+    runs[1].store(row + columns.output(kSpan), columns.run_length(1));
   }
 
   template <class Formulas>

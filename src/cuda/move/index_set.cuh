@@ -117,27 +117,29 @@ class SetRanks {
 
 /// Whether most of a plan's slots have no row, as in one made from a mask. The row kernels then
 /// give a block to each token, and look at each slot only once.
-inline bool is_sparse(const Routes& routes) {
-  return routes.k >= kSparseFromChoices && routes.k <= kSetSize &&
-         2 * int64_t{routes.num_rows} <= int64_t{routes.num_tokens} * routes.k;
+inline bool is_sparse(const RowMap& row_map) {
+  return row_map.k >= kSparseFromChoices && row_map.k <= kSetSize &&
+         2 * int64_t{row_map.num_rows} <= int64_t{row_map.num_tokens} * row_map.k;
 }
 
 /// Fills `set`, which is clear, with a token's choices that have a row, and calls on_empty(choice)
 /// for the others. The whole block must call this.
 template <class OnEmpty>
-__device__ void find_choices(const Routes& routes, int32_t token, IndexSet& set, OnEmpty on_empty) {
+__device__ void find_choices(const RowMap& row_map, int32_t token, IndexSet& set,
+                             OnEmpty on_empty) {
   constexpr int kBatch = 4;
-  for (int first = static_cast<int>(threadIdx.x); first < routes.k; first += kBatch * kRowThreads) {
+  for (int first = static_cast<int>(threadIdx.x); first < row_map.k;
+       first += kBatch * kRowThreads) {
     const auto choice = [&](int b) { return first + b * kRowThreads; };
     int32_t rows[kBatch];
 #pragma unroll
     for (int b = 0; b < kBatch; ++b)
-      rows[b] = choice(b) < routes.k ? routes.row(token, choice(b)) : -1;
+      rows[b] = choice(b) < row_map.k ? row_map.row(token, choice(b)) : -1;
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
       if (rows[b] >= 0) {
         set.insert(choice(b));
-      } else if (choice(b) < routes.k) {
+      } else if (choice(b) < row_map.k) {
         on_empty(choice(b));
       }
     }
@@ -146,12 +148,12 @@ __device__ void find_choices(const Routes& routes, int32_t token, IndexSet& set,
 }
 
 /// Clears `set` and prefetches a token's slots. It may come before await_inputs().
-__device__ inline void prepare_choices(const Routes& routes, int32_t token, IndexSet& set) {
-  for (int choice = static_cast<int>(threadIdx.x) * 8; choice < routes.k;
+__device__ inline void prepare_choices(const RowMap& row_map, int32_t token, IndexSet& set) {
+  for (int choice = static_cast<int>(threadIdx.x) * 8; choice < row_map.k;
        choice += kRowThreads * 8) {
-    prefetch_to_l2(routes.rows + int64_t{token} * routes.k + choice);
+    prefetch_to_l2(row_map.rows + int64_t{token} * row_map.k + choice);
   }
-  if (threadIdx.x < kWarp) set.clear(routes.k);
+  if (threadIdx.x < kWarp) set.clear(row_map.k);
   __syncthreads();
 }
 

@@ -8,19 +8,19 @@ namespace cuda {
 namespace {
 
 template <bool kAligned>
-__global__ void __launch_bounds__(kRowThreads) padding_kernel(Routes routes, Matrix bytes) {
-  zero_padding<uint8_t, kAligned>(bytes, routes, gridDim.x, [](int64_t) {});
+__global__ void __launch_bounds__(kRowThreads) padding_kernel(RowMap row_map, Matrix bytes) {
+  zero_padding<uint8_t, kAligned>(bytes, row_map, gridDim.x, [](int64_t) {});
 }
 
 }  // namespace
 }  // namespace cuda
 
-void backend::zero_padding(const Cuda& device, const Routes& routes, const Matrix& rows) {
+void backend::zero_padding(const Cuda& device, const RowMap& row_map, const Matrix& rows) {
   using namespace cuda;
   const Matrix bytes = as_bytes(rows);
   visit_alignment({bytes}, [&](auto aligned) {
     launch<padding_kernel<decltype(aligned)::value>>(device, count_padding_blocks(rows.rows),
-                                                     kRowThreads, routes, bytes);
+                                                     kRowThreads, row_map, bytes);
   });
 }
 

@@ -23,20 +23,20 @@ struct SlotTerms {
 };
 
 struct SlotLists {
-  Routes routes;
+  RowMap row_map;
 
   __device__ void prefetch(const ReduceJob& job, int32_t token) const {
-    if (routes.k == 0) return;
-    prefetch_to_l2(routes.rows + int64_t{token} * routes.k);
+    if (row_map.k == 0) return;
+    prefetch_to_l2(row_map.rows + int64_t{token} * row_map.k);
     if (job.weights.data != nullptr) prefetch_to_l2(address_of(job.weights, token));
   }
 
   template <class Shape, class T, class Columns>
   __device__ void prefetch_rows(const ReduceJob& job, int32_t token, const Columns& columns) const {
 #pragma unroll 4
-    for (int choice = 0; choice < lesser(routes.k, kReducePrefetchRows); ++choice) {
+    for (int choice = 0; choice < lesser(row_map.k, kReducePrefetchRows); ++choice) {
       const int32_t row =
-          checked_index(peek(routes.rows + int64_t{token} * routes.k + choice), routes.num_rows);
+          checked_index(peek(row_map.rows + int64_t{token} * row_map.k + choice), row_map.num_rows);
 #pragma unroll
       for (int v = 0; v < Shape::kVectors; ++v) {
         if (row >= 0 && columns.later(v).any())
@@ -46,8 +46,8 @@ struct SlotLists {
   }
 
   [[nodiscard]] __device__ SlotTerms terms(const ReduceJob& job, int32_t token) const {
-    return {routes.rows + int64_t{token} * routes.k, token * job.weights.stride, routes.k,
-            routes.num_rows};
+    return {row_map.rows + int64_t{token} * row_map.k, token * job.weights.stride, row_map.k,
+            row_map.num_rows};
   }
 
   __device__ static bool leaves_out(const SlotTerms&) { return false; }
@@ -69,13 +69,13 @@ struct ChoiceTerms {
 /// For a sparse plan. `chunks` blocks share a token, and each finds its choices first.
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kRowThreads, kAligned ? ReduceSparse::kBlocksPerSm : 1)
-    sparse_reduce_kernel(ReduceJob job, Routes routes, uint32_t chunks) {
+    sparse_reduce_kernel(ReduceJob job, RowMap row_map, uint32_t chunks) {
   __shared__ IndexSet set;
   const auto token = static_cast<int32_t>(blockIdx.x / chunks);
-  prepare_choices(routes, token, set);
+  prepare_choices(row_map, token, set);
   await_inputs();
-  find_choices(routes, token, set, [](int) {});
-  const ChoiceTerms terms{SetWalker(set), routes.rows + int64_t{token} * routes.k,
+  find_choices(row_map, token, set, [](int) {});
+  const ChoiceTerms terms{SetWalker(set), row_map.rows + int64_t{token} * row_map.k,
                           token * job.weights.stride};
   auto columns =
       Columns<T, kAligned>::of(job.out, token, blockIdx.x % chunks * ReduceSparse::kVectors,
@@ -85,13 +85,13 @@ __global__ void __launch_bounds__(kRowThreads, kAligned ? ReduceSparse::kBlocksP
     sum_rows<ReduceSparse>(job, columns, token, terms);
 }
 
-void launch_sparse_reduce(const Cuda& device, const ReduceJob& job, const Routes& routes) {
+void launch_sparse_reduce(const Cuda& device, const ReduceJob& job, const RowMap& row_map) {
   const int64_t chunks = lesser(ceil_div(vectors_per_row(job.out), kRowThreads),
                                 ceil_div(8 * device_info().blocks_to_fill(), job.out.rows));
   visit_float(job.out.dtype, [&](auto type) {
     visit_alignment({job.rows, job.out}, [&](auto aligned) {
       launch<sparse_reduce_kernel<decltype(type), decltype(aligned)::value>>(
-          device, job.out.rows * chunks, kRowThreads, job, routes, static_cast<uint32_t>(chunks));
+          device, job.out.rows * chunks, kRowThreads, job, row_map, static_cast<uint32_t>(chunks));
     });
   });
 }
@@ -99,18 +99,19 @@ void launch_sparse_reduce(const Cuda& device, const ReduceJob& job, const Routes
 }  // namespace
 }  // namespace cuda
 
-void backend::reduce(const Cuda& device, const ReduceJob& job, const Routes& routes) {
+void backend::reduce(const Cuda& device, const ReduceJob& job, const RowMap& row_map) {
   using namespace cuda;
-  const SlotLists lists{routes};
-  if (is_sparse(routes)) {
-    launch_sparse_reduce(device, job, routes);
-  } else if (Teams::of(vectors_per_row(job.out)).blocks(job.out.rows) <= kReduceSmallGrid) {
+  const SlotLists lists{row_map};
+  if (is_sparse(row_map)) {
+    launch_sparse_reduce(device, job, row_map);
+  } else if (ThreadPartition::of(vectors_per_row(job.out)).blocks(job.out.rows) <=
+             kReduceSmallGrid) {
     launch_reduce<ReduceSmall>(device, job, lists);
-  } else if (routes.k == 1) {
+  } else if (row_map.k == 1) {
     launch_reduce<ReduceOne>(device, job, lists);
-  } else if (routes.k == 2) {
+  } else if (row_map.k == 2) {
     launch_reduce<ReduceTwo>(device, job, lists);
-  } else if (ceil_div(routes.k, 5) < ceil_div(routes.k, 4)) {
+  } else if (ceil_div(row_map.k, 5) < ceil_div(row_map.k, 4)) {
     launch_reduce<ReduceFive>(device, job, lists);
   } else {
     launch_reduce<ReduceFour>(device, job, lists);

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "cuda/move/sum_rows.cuh"
-#include "cuda/move/teams.cuh"
+#include "cuda/move/thread_partition.cuh"
 #include "cuda/runtime/launch.cuh"
 
 namespace tokenyard::detail::cuda {
@@ -14,13 +14,13 @@ namespace tokenyard::detail::cuda {
 template <class T, bool kAligned, class Shape, class Lists>
 __global__ void __launch_bounds__(kRowThreads,
                                   lesser(Shape::kBlocksPerSm, most_resident(kRowThreads)))
-    reduce_kernel(ReduceJob job, Lists lists, Teams teams, uint32_t first_wave) {
-  const uint32_t token = teams.item(blockIdx.x);
-  const auto columns =
-      Columns<T, kAligned>::of(job.out, token, int64_t{teams.chunk(blockIdx.x)} * Shape::kVectors,
-                               teams.lane(), teams.lanes());
+    reduce_kernel(ReduceJob job, Lists lists, ThreadPartition partition, uint32_t first_wave) {
+  const uint32_t token = partition.item(blockIdx.x);
+  const auto columns = Columns<T, kAligned>::of(
+      job.out, token, int64_t{partition.chunk(blockIdx.x)} * Shape::kVectors, partition.lane(),
+      partition.lanes());
   const bool active = token < job.out.rows && columns.any();
-  if (active && teams.lane() == 0) lists.prefetch(job, static_cast<int32_t>(token));
+  if (active && partition.lane() == 0) lists.prefetch(job, static_cast<int32_t>(token));
   if (kAligned && active && blockIdx.x < first_wave && Shape::kBlocksPerSm > 1)
     lists.template prefetch_rows<Shape, T>(job, static_cast<int32_t>(token), columns);
   await_inputs();
@@ -35,9 +35,10 @@ void launch_reduce(const Cuda& device, const ReduceJob& job, const Lists& lists)
     visit_alignment({job.rows, job.out}, [&](auto aligned) {
       constexpr bool kAligned = decltype(aligned)::value;
       using Shape = std::conditional_t<kAligned, AlignedShape, ReduceUnaligned>;
-      const Teams teams = Teams::of(ceil_div(vectors_to_write(job.out), Shape::kVectors));
+      const ThreadPartition partition =
+          ThreadPartition::of(ceil_div(vectors_to_write(job.out), Shape::kVectors));
       launch<reduce_kernel<decltype(type), kAligned, Shape, Lists>>(
-          device, teams.blocks(job.out.rows), kRowThreads, job, lists, teams,
+          device, partition.blocks(job.out.rows), kRowThreads, job, lists, partition,
           static_cast<uint32_t>(device_info().multiprocessors * Shape::kBlocksPerSm));
     });
   });

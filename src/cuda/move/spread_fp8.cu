@@ -3,7 +3,7 @@
 #include "core/backend.h"
 #include "cuda/common/grid.cuh"
 #include "cuda/move/padding.cuh"
-#include "cuda/move/teams.cuh"
+#include "cuda/move/thread_partition.cuh"
 #include "cuda/runtime/launch.cuh"
 
 namespace tokenyard::detail {
@@ -13,7 +13,7 @@ namespace {
 constexpr int kCodes = kPerVector<uint8_t>;
 
 struct Fp8Grid {
-  Teams teams;  // at least a warp for each token
+  ThreadPartition partition;  // at least a warp for each token
   uint32_t padding_blocks;
   uint32_t lead;  // how many tokens ahead x is prefetched
 };
@@ -58,7 +58,7 @@ __device__ uint4 interleaved(uint4 codes) {
 template <bool kAligned>
 __device__ void store_codes(uint8_t* to, int count, int lane, uint4 codes) {
   if constexpr (kAligned) {
-    if (lane * kCodes < count) store_streaming(reinterpret_cast<uint4*>(to) + lane, codes);
+    if (lane * kCodes < count) store_non_temporal(reinterpret_cast<uint4*>(to) + lane, codes);
   } else {
     uint8_t bytes[kCodes];
     memcpy(bytes, &codes, kCodes);
@@ -103,17 +103,18 @@ __global__ void __launch_bounds__(kRowThreads) spread_fp8_kernel(SpreadFp8Job jo
   const auto lane = static_cast<int32_t>(threadIdx.x % kWarp);
   if (blockIdx.x < grid.padding_blocks) {
     hold_scales(job.scales, grid.padding_blocks);
-    return zero_padding<uint8_t, kAligned>(job.codes, job.routes, grid.padding_blocks,
+    return zero_padding<uint8_t, kAligned>(job.codes, job.row_map, grid.padding_blocks,
                                            [&](int64_t row) {
                                              for (int64_t b = lane; b < job.scales.rows; b += kWarp)
                                                row_of<float>(job.scales, b)[row] = job.scale(0);
                                            });
   }
-  const Teams teams = grid.teams;
+  const ThreadPartition partition = grid.partition;
   const int64_t hidden = job.x.cols;
   const uint32_t block = blockIdx.x - grid.padding_blocks;
-  const int64_t token = teams.item(block);
-  const int64_t first = (int64_t{teams.chunk(block)} * teams.lanes() + teams.lane()) * kCodes;
+  const int64_t token = partition.item(block);
+  const int64_t first =
+      (int64_t{partition.chunk(block)} * partition.lanes() + partition.lane()) * kCodes;
   if (token + grid.lead < job.x.rows && first < hidden)
     prefetch_to_l2(row_of<T>(job.x, token + grid.lead) + first);
   await_inputs();
@@ -121,8 +122,8 @@ __global__ void __launch_bounds__(kRowThreads) spread_fp8_kernel(SpreadFp8Job jo
   if (token >= job.x.rows || warp_first >= hidden) return;
 
   const auto row_at = [&](int64_t choice) {
-    return choice < job.routes.k
-               ? job.routes.row(static_cast<int32_t>(token), static_cast<int32_t>(choice))
+    return choice < job.row_map.k
+               ? job.row_map.row(static_cast<int32_t>(token), static_cast<int32_t>(choice))
                : -1;
   };
   int32_t next = row_at(lane);
@@ -134,7 +135,7 @@ __global__ void __launch_bounds__(kRowThreads) spread_fp8_kernel(SpreadFp8Job jo
   const bool leads = first < hidden && (first & (job.block - 1)) == 0;
   const int64_t scale_index = first >> (__ffs(job.block) - 1);
 
-  for (int64_t choice = 0; choice < job.routes.k; choice += kWarp) {
+  for (int64_t choice = 0; choice < job.row_map.k; choice += kWarp) {
     const int32_t mine = next;
     next = row_at(choice + kWarp + lane);
     for (uint32_t live = ballot(mine >= 0); live != 0; live &= live - 1) {
@@ -150,13 +151,13 @@ __global__ void __launch_bounds__(kRowThreads) spread_fp8_kernel(SpreadFp8Job jo
 
 void backend::spread_fp8(const Cuda& device, const SpreadFp8Job& job) {
   using namespace cuda;
-  const Fp8Grid grid{Teams::of(greater<int64_t>(vectors_per_row(job.codes), kWarp)),
+  const Fp8Grid grid{ThreadPartition::of(greater<int64_t>(vectors_per_row(job.codes), kWarp)),
                      count_padding_blocks(job.codes.rows),
                      static_cast<uint32_t>(kFp8LeadBytes / kVectorBytes / vectors_per_row(job.x))};
   visit_float(job.x.dtype, [&](auto type) {
     visit_alignment({job.x, job.codes}, [&](auto aligned) {
       launch<spread_fp8_kernel<decltype(type), decltype(aligned)::value>>(
-          device, grid.padding_blocks + grid.teams.blocks(job.x.rows),
+          device, grid.padding_blocks + grid.partition.blocks(job.x.rows),
           Block(kRowThreads, kFp8SharedBytes), job, grid);
     });
   });

@@ -134,7 +134,7 @@ class Run {
   }
 
   /// `earlier` is the tally of the queue before this run.
-  __device__ void seat(Cut cut, Tally earlier) const {
+  __device__ void assign_row(Cut cut, Tally earlier) const {
     for (int64_t first = begin_; first < end_; first += kKeepThreads) {
       const int32_t slot = first + threadIdx.x < end_ ? slots_[first + threadIdx.x] : -1;
       const uint64_t value = slot >= 0 ? key(slot) : 0;
@@ -145,7 +145,7 @@ class Run {
       const bool stays = flags > 1 || (flags == 1 && ties < cut.ties);
       const int32_t rank =
           earlier.higher + static_cast<int32_t>(sums.before >> 16) + lesser(ties, cut.ties);
-      if (slot >= 0) job_.plan.seat(slot, offset(), stays ? rank : job_.plan.capacity);
+      if (slot >= 0) job_.plan.assign_row(slot, offset(), stays ? rank : job_.plan.capacity);
       earlier.higher += static_cast<int32_t>(sums.total >> 16);
       earlier.tied += static_cast<int32_t>(sums.total & 0xffff);
     }
@@ -198,10 +198,10 @@ __global__ void __launch_bounds__(kKeepThreads) keep_kernel(KeepJob job, Pieces 
     }
   }
   const auto count = [&](Cut cut, int shift) { return run.count_digit(cut, shift); };
-  run.seat(run.find_cut(job.lowest_bit(), count), {0, 0});
+  run.assign_row(run.find_cut(job.lowest_bit(), count), {0, 0});
 }
 
-enum class Step : uint8_t { kCount, kTally, kSeat };
+enum class Step : uint8_t { kCount, kTally, kAssign };
 
 /// A block takes a piece through one step. `shift` is that of the last byte already counted.
 __global__ void __launch_bounds__(kKeepThreads)
@@ -229,13 +229,13 @@ __global__ void __launch_bounds__(kKeepThreads)
       if (threadIdx.x == 0) pieces.tallies[piece] = tally;
       return;
     }
-    case Step::kSeat: {
+    case Step::kAssign: {
       Tally earlier{0, 0};
       for (int32_t p = first + static_cast<int32_t>(threadIdx.x); p < piece; p += kKeepThreads) {
         earlier.higher += pieces.tallies[p].higher;
         earlier.tied += pieces.tallies[p].tied;
       }
-      return run.seat(cut, Run::total(earlier));
+      return run.assign_row(cut, Run::total(earlier));
     }
   }
 }
@@ -256,7 +256,7 @@ void backend::keep_best(const Cuda& device, const KeepJob& job, Arena arena) {
   };
   for (int shift = 64; shift > job.lowest_bit(); shift -= 8) run(Step::kCount, shift);
   run(Step::kTally, job.lowest_bit());
-  run(Step::kSeat, job.lowest_bit());
+  run(Step::kAssign, job.lowest_bit());
 }
 
 }  // namespace tokenyard::detail

@@ -22,7 +22,7 @@ struct Runs {
 struct Layout {
   int64_t num_runs;
   Runs runs;
-  ColumnSums sums;
+  ColumnAccumulators sums;
 
   Layout(Arena& arena, int64_t num_tokens, int64_t num_experts)
       : num_runs(ceil_div(num_tokens, kRun)),
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kTileThreads)
       [&](int expert, int32_t offset) { job.record_expert(expert, offset, totals[expert]); });
 }
 
-__global__ void __launch_bounds__(kIndexThreads) seat_runs_kernel(PlanJob job, Runs runs) {
+__global__ void __launch_bounds__(kIndexThreads) assign_runs_kernel(PlanJob job, Runs runs) {
   const ConstMatrix& mask = job.experts.ids;
   const int64_t index = grid_index();
   const int64_t first = index / mask.cols * kRun;
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kIndexThreads) seat_runs_kernel(PlanJob job, R
   for (int i = 0; i < kRun && first + i < mask.rows; ++i) {
     const auto slot = static_cast<int32_t>((first + i) * mask.cols + expert);
     const bool is_set = (bits >> i & 1) != 0;
-    job.seat(slot, offset, is_set ? rank++ : INT32_MAX);
+    job.assign_row(slot, offset, is_set ? rank++ : INT32_MAX);
   }
 }
 
@@ -96,7 +96,7 @@ void backend::mask_plan(const Cuda& device, const PlanJob& job, Arena arena) {
   layout.sums.run(device, {counts, counts, 0});
   launch<record_totals_kernel>(device, 1, kTileThreads, job,
                                row_of<int32_t>(counts, counts.rows - 1));
-  launch<seat_runs_kernel>(device, blocks, kIndexThreads, job, runs);
+  launch<assign_runs_kernel>(device, blocks, kIndexThreads, job, runs);
 }
 
 }  // namespace tokenyard::detail

@@ -10,9 +10,9 @@ namespace {
 
 /// Seats a tile's slots, given each one's rank in its expert. `segments` is a shared array that
 /// comes with each expert's demand and ends up with its offset. Block 0 records the experts.
-__device__ void seat_tile(const PlanJob& job, const IdTile& tile, int32_t* segments,
-                          const int32_t (&experts)[kTileRounds],
-                          const int32_t (&ranks)[kTileRounds]) {
+__device__ void assign_tile(const PlanJob& job, const IdTile& tile, int32_t* segments,
+                            const int32_t (&experts)[kTileRounds],
+                            const int32_t (&ranks)[kTileRounds]) {
   lay_out_bins(
       job.experts.limit, [&](int expert) { return job.segment_size(segments[expert]); },
       [&](int expert, int32_t offset) {
@@ -24,7 +24,7 @@ __device__ void seat_tile(const PlanJob& job, const IdTile& tile, int32_t* segme
     if (!tile.has(r)) continue;
     const int32_t slot = job.experts.slot(tile.position(r));
     if (experts[r] < job.experts.limit) {
-      job.seat(slot, segments[experts[r]], ranks[r]);
+      job.assign_row(slot, segments[experts[r]], ranks[r]);
     } else {
       job.rows[slot] = -1;
     }
@@ -43,17 +43,17 @@ __global__ void __launch_bounds__(kTileThreads) one_tile_kernel(PlanJob job) {
   tile.load_keys(job.experts, experts);
   fill_blank(job.sources, job.num_rows);
   ranker.rank(tile, experts, ranks, [&](int bin, int32_t total) { segments[bin] = total; });
-  seat_tile(job, tile, segments, experts, ranks);
+  assign_tile(job, tile, segments, experts, ranks);
 }
 
 /// Finishes a plan whose experts were counted as one digit. A block takes a tile.
 __global__ void __launch_bounds__(kTileThreads, kTileBlocksPerSm)
-    seat_counted_kernel(PlanJob job, DigitCount::Result counted) {
+    assign_counted_kernel(PlanJob job, DigitCount::Result counted) {
   __shared__ int32_t segments[kMaxBins];
   const IdTile tile(job.experts.size(), counted.tile_size);
   await_inputs();
   const CountedTile own(tile, counted, segments);
-  seat_tile(job, tile, segments, own.bins, own.ranks);
+  assign_tile(job, tile, segments, own.bins, own.ranks);
 }
 
 /// A thread records one expert of a sorted sequence. Without `starts` there are no slots. Only
@@ -82,13 +82,14 @@ __global__ void __launch_bounds__(kIndexThreads) record_kernel(PlanJob job, cons
 }
 
 /// A thread seats one slot of a sorted sequence.
-__global__ void __launch_bounds__(kIndexThreads) seat_sorted_kernel(PlanJob job, Sorted sorted) {
+__global__ void __launch_bounds__(kIndexThreads) assign_sorted_kernel(PlanJob job, Sorted sorted) {
   const int64_t position = grid_index();
   await_inputs();
   if (position >= job.experts.size()) return;
   const auto [expert, slot] = sorted.entries[position];
   if (expert < job.experts.limit) {
-    job.seat(slot, job.offsets[expert], static_cast<int32_t>(position) - sorted.starts[expert]);
+    job.assign_row(slot, job.offsets[expert],
+                   static_cast<int32_t>(position) - sorted.starts[expert]);
   } else {
     job.rows[slot] = -1;
   }
@@ -120,14 +121,14 @@ void backend::plan(const Cuda& device, const PlanJob& job, Arena arena) {
     const Sorted sorted =
         RadixSort(arena, num_slots, num_experts).run(device, job.experts, sources);
     launch<record_kernel>(device, expert_blocks, kIndexThreads, job, sorted.starts);
-    launch<seat_sorted_kernel>(device, ceil_div(num_slots, kIndexThreads), kIndexThreads, job,
-                               sorted);
+    launch<assign_sorted_kernel>(device, ceil_div(num_slots, kIndexThreads), kIndexThreads, job,
+                                 sorted);
   } else if (num_slots <= kTileSize && job.num_rows <= kOneTileMaxRows) {
     launch<one_tile_kernel>(device, 1, kTileThreads, job);
   } else {
     const DigitCount::Result counted =
         DigitCount(arena, num_slots, num_experts + 1).run(device, job.experts, 0, ~0, sources);
-    launch<seat_counted_kernel>(device, counted.tiles, kTileThreads, job, counted);
+    launch<assign_counted_kernel>(device, counted.tiles, kTileThreads, job, counted);
   }
 }
 

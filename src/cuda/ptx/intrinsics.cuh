@@ -39,7 +39,7 @@ __device__ __forceinline__ int32_t peek(const int32_t* address) {
 }
 
 /// A store that L2 should write back first.
-__device__ __forceinline__ void store_streaming(uint4* address, uint4 value) {
+__device__ __forceinline__ void store_non_temporal(uint4* address, uint4 value) {
   __stcs(address, value);
 }
 
@@ -55,7 +55,7 @@ __device__ __forceinline__ void store_held(float* address, float value) {
 __device__ __forceinline__ uint4 load_last_use(const uint4* address) { return __ldcs(address); }
 
 /// For long runs that are read once. It passes L1 by, and asks DRAM for the 256 bytes around it.
-__device__ __forceinline__ uint4 load_streaming(const uint4* address) {
+__device__ __forceinline__ uint4 load_non_temporal(const uint4* address) {
   uint4 value;
   asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
@@ -145,11 +145,12 @@ __device__ __forceinline__ T narrow(Sum<T> value) {
 
 /// sums += a [16, 16] times b [16, 8], in 16-bit T, held across the warp as mma.m16n8k16 has them.
 template <class T>
-__device__ __forceinline__ void mma(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
+__device__ __forceinline__ void mma(float (&accumulators)[4], uint4 a, uint32_t b0, uint32_t b1) {
 #define TOKENYARD_MMA(type)                                                           \
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+               : "+f"(accumulators[0]), "+f"(accumulators[1]), "+f"(accumulators[2]), \
+                 "+f"(accumulators[3])                                                \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, Half>) {
     TOKENYARD_MMA("f16");

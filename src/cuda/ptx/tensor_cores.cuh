@@ -66,11 +66,12 @@ __device__ __forceinline__ uint32_t to_tf32(float value) {
 }
 
 /// sums += a [16, 8] times b [8, 8], held across the warp as mma.m16n8k8 has them.
-__device__ __forceinline__ void mma_tf32(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
+__device__ __forceinline__ void mma_tf32(float (&accumulators)[4], uint4 a, uint32_t b0,
+                                         uint32_t b1) {
   asm volatile(
       "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
       "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+f"(accumulators[0]), "+f"(accumulators[1]), "+f"(accumulators[2]), "+f"(accumulators[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 

@@ -30,25 +30,24 @@ void backend::route(const Cuda&, const RouteJob&) { refuse(); }
 void backend::route_backward(const Cuda&, const RouteBackwardJob&) { refuse(); }
 void backend::spread(const Cuda&, const SpreadJob&) { refuse(); }
 void backend::spread_fp8(const Cuda&, const SpreadFp8Job&) { refuse(); }
-void backend::reduce(const Cuda&, const ReduceJob&, const Routes&) { refuse(); }
+void backend::reduce(const Cuda&, const ReduceJob&, const RowMap&) { refuse(); }
 size_t backend::scatter_bytes(const Cuda&, int32_t, int32_t) { refuse(); }
 void backend::scatter(const Cuda&, const ReduceJob&, const IdSequence&, Arena) { refuse(); }
 void backend::activate(const Cuda&, const ActivateJob&) { refuse(); }
 void backend::activate_backward(const Cuda&, const ActivateJob&) { refuse(); }
 void backend::zero_empty_experts(const Cuda&, const int32_t*, const Matrix&) { refuse(); }
 void backend::schedule(const Cuda&, const ScheduleJob&) { refuse(); }
-void backend::gemm(const Cuda&, const GemmJob&) { refuse(); }
+void backend::gemm(const Cuda&, const GemmJob&, Kernel) { refuse(); }
 void backend::segment_sums(const Cuda&, const SegmentSumsJob&) { refuse(); }
 void backend::routing_gradient(const Cuda&, const RoutingGradientJob&) { refuse(); }
 void backend::copy_factor(const Cuda&, const CopyFactorJob&) { refuse(); }
-void backend::zero_padding(const Cuda&, const Routes&, const Matrix&) { refuse(); }
-void backend::stream(const Cuda&, const StreamJob&) { refuse(); }
+void backend::zero_padding(const Cuda&, const RowMap&, const Matrix&) { refuse(); }
+void backend::stream(const Cuda&, const StreamJob&, Kernel) { refuse(); }
 void backend::quantize(const Cuda&, const QuantizeJob&) { refuse(); }
-void backend::dequantize(const Cuda&, const Packed&, const Matrix&) { refuse(); }
-void backend::unpack(const Cuda&, const UnpackJob&) { refuse(); }
+void backend::dequantize(const Cuda&, const DequantizeJob&) { refuse(); }
 size_t backend::cumsum_bytes(const Cuda&, int64_t, int64_t) { refuse(); }
 void backend::cumsum(const Cuda&, const CumsumJob&, Arena) { refuse(); }
-void backend::plan_from_seats(const Cuda&, const SeatsJob&) { refuse(); }
+void backend::plan_from_destinations(const Cuda&, const DestinationsJob&) { refuse(); }
 void backend::plan_from_chunks(const Cuda&, const ChunksJob&) { refuse(); }
 void backend::pick_scores(const Cuda&, const ScoresJob&) { refuse(); }
 void backend::place_scores(const Cuda&, const ScoresJob&) { refuse(); }

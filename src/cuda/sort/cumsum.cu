@@ -21,7 +21,7 @@ struct Position {
   int group;  // among the threads of its column
   int groups;
 
-  __device__ explicit Position(const ColumnSums::Grid& grid)
+  __device__ explicit Position(const ColumnAccumulators::Grid& grid)
       : col((int64_t{blockIdx.x % grid.strips} << grid.lane_bits) +
             (threadIdx.x & ((1U << grid.lane_bits) - 1))),
         chunk(blockIdx.x / grid.strips),
@@ -45,7 +45,7 @@ struct Position {
 
 /// Totals every chunk but the last.
 __global__ void __launch_bounds__(kCumsumThreads)
-    total_kernel(ConstMatrix in, ColumnSums::Grid grid) {
+    total_kernel(ConstMatrix in, ColumnAccumulators::Grid grid) {
   __shared__ Scan::Storage storage;
   const Position at(grid);
   await_inputs();
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kCumsumThreads)
 }
 
 __global__ void __launch_bounds__(kCumsumThreads)
-    cumsum_kernel(CumsumJob job, ColumnSums::Grid grid) {
+    cumsum_kernel(CumsumJob job, ColumnAccumulators::Grid grid) {
   __shared__ Scan::Storage storage[2];  // used in turns, which saves a barrier
   const Position at(grid);
   const int64_t begin = at.chunk * grid.chunk_rows;
@@ -91,12 +91,12 @@ __global__ void __launch_bounds__(kCumsumThreads)
 }  // namespace
 
 // A chunk has at least the rows that a block takes in one step.
-ColumnSums::ColumnSums(Arena& arena, int64_t rows, int64_t cols)
+ColumnAccumulators::ColumnAccumulators(Arena& arena, int64_t rows, int64_t cols)
     : totals_(arena.take<uint32_t>(
           lesser<int64_t>(kCumsumMaxChunks, rows / (kCumsumThreads / kWarp * kCumsumRun)) * cols)) {
 }
 
-void ColumnSums::run(const Cuda& device, const CumsumJob& job) const {
+void ColumnAccumulators::run(const Cuda& device, const CumsumJob& job) const {
   const int64_t rows = job.in.rows;
   const int64_t cols = job.in.cols;
   const bool is_short = rows <= int64_t{kCumsumThreads / kCumsumNarrowLanes} * kCumsumRun * 2;
@@ -119,11 +119,11 @@ void ColumnSums::run(const Cuda& device, const CumsumJob& job) const {
 }  // namespace cuda
 
 size_t backend::cumsum_bytes(const Cuda&, int64_t rows, int64_t cols) {
-  return layout_bytes<cuda::ColumnSums>(rows, cols);
+  return layout_bytes<cuda::ColumnAccumulators>(rows, cols);
 }
 
 void backend::cumsum(const Cuda& device, const CumsumJob& job, Arena arena) {
-  cuda::ColumnSums(arena, job.in.rows, job.in.cols).run(device, job);
+  cuda::ColumnAccumulators(arena, job.in.rows, job.in.cols).run(device, job);
 }
 
 }  // namespace tokenyard::detail

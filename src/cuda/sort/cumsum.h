@@ -9,7 +9,7 @@
 namespace tokenyard::detail::cuda {
 
 /// Running sums down the columns of a non-empty matrix of up to `rows` rows.
-class ColumnSums {
+class ColumnAccumulators {
  public:
   /// A block takes 2^lane_bits columns of a chunk of `chunk_rows` rows.
   struct Grid {
@@ -20,7 +20,7 @@ class ColumnSums {
     uint32_t* totals;  // [chunks - 1, cols]
   };
 
-  ColumnSums(Arena& arena, int64_t rows, int64_t cols);
+  ColumnAccumulators(Arena& arena, int64_t rows, int64_t cols);
   void run(const Cuda& device, const CumsumJob& job) const;
 
  private:

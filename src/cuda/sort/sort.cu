@@ -98,7 +98,7 @@ DigitCount::Result cut_into_tiles(DigitCount::Result result, int32_t size) {
   const int multiprocessors = device_info().multiprocessors;
   const auto depth = [&](int tile) { return ceil_div(ceil_div(size, tile), multiprocessors); };
   const bool is_short =
-      depth(kShortTileSize) <= kShortTileDepth && depth(kShortTileSize) == depth(kTileSize);
+      depth(kShortTileSize) <= kShortTileK && depth(kShortTileSize) == depth(kTileSize);
   result.tile_size = is_short ? kShortTileSize : kTileSize;
   result.tiles = static_cast<int32_t>(ceil_div(size, result.tile_size));
   result.is_running = int64_t{result.tiles} * result.stride > kMaxCountsPerBlock;

@@ -39,7 +39,7 @@ class DigitCount {
 
  private:
   Result result_;
-  ColumnSums sums_;
+  ColumnAccumulators sums_;
 };
 
 /// The slots with key i are entries[starts[i]] up to entries[starts[i + 1]], in sequence order.

@@ -17,7 +17,7 @@ constexpr int kTileSize = kTileThreads * kTileRounds;
 /// The busiest multiprocessor sets the time. So tiles are shorter where it then gets no more of
 /// them, and at most this many.
 constexpr int kShortTileSize = kTileSize - kTileThreads;
-constexpr int kShortTileDepth = 2;
+constexpr int kShortTileK = 2;
 /// Keys of up to this many bits are counted in one pass; the counts then take about as much
 /// scratch as the ids.
 constexpr int kDigitBits = 10;

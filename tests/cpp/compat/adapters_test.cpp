@@ -22,14 +22,15 @@ TEST_P(AdaptersTest, CumsumRunsDownEachColumn) {
   }
 }
 
-TEST_P(AdaptersTest, SeatsBecomeAPlanThatPicksAndPlacesScores) {
+TEST_P(AdaptersTest, DestinationsBecomeAPlanThatPicksAndPlacesScores) {
   // Two experts with two seats. Token 0 goes twice to expert 1, and token 1's routes are masked
   // and out of range.
   const auto from = [](std::array<double, 6> values) {
     return Table(DType::kInt32, 2, 3, [&](int64_t j, int64_t t) { return values.at(j * 3 + t); });
   };
   const OwnedPlan plan(3, 2, 2, 4);
-  detail::plan_from_seats(device(), from({1, 0, 1, 1, 1, 0}), from({3, 3, 0, 2, 4, -9}), plan);
+  detail::plan_from_destinations(device(), from({1, 0, 1, 1, 1, 0}), from({3, 3, 0, 2, 4, -9}),
+                                 plan);
   EXPECT_THAT(plan.rows.to_vector(), testing::ElementsAre(3, 2, -1, -1, 0, -1));
   EXPECT_THAT(plan.sources.to_vector(), testing::ElementsAre(4, -1, 1, 0));
 

@@ -11,7 +11,7 @@ TOKENYARD_SUITE(DecodeTest);
 constexpr int64_t kExperts = 2;
 
 void expect_right_layer(const Device& device, const Activation& activation, DType dtype,
-                        bool transposed, std::array<int64_t, 3> shape) {
+                        bool transposed, std::array<int64_t, 3> shape, bool chooses = false) {
   const auto [tokens, hidden, width] = shape;
   const OwnedLinear up(dtype, kExperts, hidden, up_width_of(activation, width), transposed);
   const OwnedLinear down(dtype, kExperts, width, hidden, transposed);
@@ -22,8 +22,13 @@ void expect_right_layer(const Device& device, const Activation& activation, DTyp
   if (tokens > 1) ids.set(1, 0, kExperts);
   const Experts experts{kExperts, up, down, activation};
   const Table out(dtype, tokens, hidden);
-  const Table scratch = scratch_of(decode_scratch_bytes(device, tokens, 2, experts));
-  decode(device, x, ids, weights, experts, out, scratch.bytes(), add);
+  if (chooses) {
+    const Table scratch = scratch_of(expert_mlp_scratch_bytes(device, tokens, 2, experts));
+    expert_mlp(device, x, ids, weights, experts, out, scratch.bytes(), add);
+  } else {
+    const Table scratch = scratch_of(decode_scratch_bytes(device, tokens, 2, experts));
+    decode(device, x, ids, weights, experts, out, scratch.bytes(), add);
+  }
 
   const ExactLinear exact_up(up);
   const ExactLinear exact_down(down);
@@ -55,6 +60,15 @@ TEST_P(DecodeTest, HandlesDeepWeightsAndSeveralGroupsOfOneExpert) {
     expect_right_layer(device(), {}, DType::kFloat16, transposed, {12, 8, 8});
     expect_right_layer(device(), {}, DType::kFloat32, transposed, {21, 4, 4});
     expect_right_layer(device(), {}, DType::kFloat32, transposed, {0, 4, 4});
+  }
+}
+
+TEST_P(DecodeTest, ExpertMlpTakesIdsOnBothSidesOfStreaming) {
+  const OwnedLinear up(DType::kFloat16, kExperts, 8, 16, false);
+  const OwnedLinear down(DType::kFloat16, kExperts, 8, 8, false);
+  for (const int64_t tokens : {0, 1, 21}) {
+    EXPECT_EQ(prefers_decode(device(), tokens, 2, {kExperts, up, down}), tokens < 21);
+    expect_right_layer(device(), {}, DType::kFloat16, false, {tokens, 8, 8}, true);
   }
 }
 

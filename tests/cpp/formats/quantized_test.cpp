@@ -163,7 +163,7 @@ TEST_P(QuantizedTest, NamesMisuse) {
   EXPECT_THAT(changed([](QuantizedWeight& w) { w.block.inputs = 64; }),
               is_refused("scales has shape"));
   EXPECT_THAT(changed([](QuantizedWeight& w) { w.format = WeightFormat::kMxfp4; }),
-              is_refused("scales must be e8m0"));
+              is_refused("scales must be float8_e8m0fnu"));
   EXPECT_THAT(changed([](QuantizedWeight& w) { w.codes.dtype = DType::kInt32; }),
               is_refused("codes has dtype"));
 }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/gemm/stream_job.h"
-#include "core/gemm/tile_order.h"
+#include "cuda/gemm/tile_order.h"
 
 namespace tokenyard::detail {
 namespace {

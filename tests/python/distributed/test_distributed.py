@@ -20,7 +20,7 @@ import tokenyard as ty
 from helpers import assert_all_equal, assert_close
 from ranks import Ranks, on_device
 from tokenyard import distributed, reference
-from tokenyard.distributed._travel import Travel, Trip
+from tokenyard.distributed._all_to_all import AsyncAllToAll, Splits
 from tokenyard.nn import MoE
 
 H, WIDTH, E, K = 16, 8, 8, 3
@@ -164,14 +164,14 @@ class Events(TorchDispatchMode):
     """The order of sends, waits, the experts' passes and the shared expert's activation."""
 
     def __enter__(self):
-        self.seen, carry = [], Trip.carry
+        self.seen, carry = [], Splits.all_to_all
 
         def recorded(*arguments):
             self.seen.append("send")
             rows, work = carry(*arguments)
             return rows, mock.Mock(wait=lambda: self.seen.append("wait") or work.wait())
 
-        self.patch = mock.patch.object(Trip, "carry", recorded)
+        self.patch = mock.patch.object(Splits, "all_to_all", recorded)
         self.patch.start()
         return super().__enter__()
 
@@ -193,8 +193,8 @@ def test_the_shared_and_own_experts_run_while_rows_travel_and_repeat(run, factor
 def check_a_trip():
     ranks, rank = dist.get_world_size(), dist.get_rank()
     rows = torch.full((3 * ranks, H), rank + 1.0, requires_grad=True)
-    trip = Trip(dist.group.WORLD, [3] * ranks, [3] * ranks)
-    (arrived,) = Travel(trip, [rows], [True]).arrive()
+    trip = Splits(dist.group.WORLD, [3] * ranks, [3] * ranks)
+    (arrived,) = AsyncAllToAll(trip, [rows], [True]).wait()
     senders = torch.arange(1.0, ranks + 1).repeat_interleave(3)[:, None].expand(-1, H)
     assert_all_equal([arrived, *torch.autograd.grad(arrived, rows, rows)], [senders, senders])
 

@@ -2,11 +2,9 @@ import pytest
 import torch
 
 import tokenyard as ty
-from helpers import assert_all_equal, assert_layer_close, random_ids
+from helpers import assert_all_equal, assert_layer_close, most_streamed_tokens, random_ids, streams
 from test_layer import layer, problem
 from tokenyard import reference
-from tokenyard._experts.layer import is_streamed
-from tokenyard._experts.path import path_of
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -15,15 +13,16 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(("hidden", "width"), [(1096, 584), (65, 11)])
 def test_both_sides_of_the_switch_over(device, dtype, transposed, hidden, width):
-    paths = set()
-    for tokens in 1, 10, 11, 21, 22, 85, 86:
-        ids, tensors = problem(tokens, dtype, hidden, width)
-        if transposed:
-            tensors[2:4] = [t.mT.contiguous().mT for t in tensors[2:4]]
-        paths.add(is_streamed(ids, tensors[3], dtype))
-        expected = layer(reference, ids)(*(t.double() for t in tensors))
-        assert_layer_close(layer(ty, ids)(*tensors), expected)
-    assert paths == {False, True}
+    ids, (x, weights, *experts, add) = problem(40, dtype, hidden, width)
+    if transposed:
+        experts[:2] = [t.mT.contiguous().mT for t in experts[:2]]
+    most = most_streamed_tokens(x, ids, weights, *experts[:2])
+    has_amx = ty.build_info()["cpu_isa"] == "amx" and dtype == torch.bfloat16
+    assert most == (2 if device == "cuda" else 5 if has_amx else 8 if transposed else 12) * 8 // 3
+    for tokens in 1, most, most + 1:
+        tensors = x[:tokens], weights[:tokens], *experts, add[:tokens]
+        expected = layer(reference, ids[:tokens])(*(t.double() for t in tensors))
+        assert_layer_close(layer(ty, ids[:tokens])(*tensors), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -56,14 +55,16 @@ def test_threads_cut_transposed_weights_anywhere_and_change_no_bit(
     assert_layer_close(results[0][0], expected)
 
 
-def test_the_most_slots_that_are_streamed(device):
-    _, tensors = problem(341, torch.float16, experts=1024)
-    ids = random_ids(341, 1024, 3)
-    most = path_of(tensors[3], torch.float16).most_streamed_slots // 3
-    x, weights, *experts, add = tensors
-    tensors = x[:most], weights[:most], *experts, add[:most]
-    expected = layer(reference, ids[:most])(*(t.double() for t in tensors))
-    assert_layer_close(layer(ty, ids[:most])(*tensors), expected)
+@pytest.mark.parametrize("tokens", [4096, 4097])
+def test_at_most_8192_slots_are_streamed(device, tokens):
+    x, weights = torch.randn(tokens, 8).half(), torch.rand(tokens, 2)
+    ids, experts = torch.randint(40, (tokens, 2)) * 111, torch.randn(2, 4500, 8, 8).half()
+    arguments = *experts, ty.Activation(layout="ungated")
+    assert streams(x, ids, weights, *arguments) == (tokens == 4096)
+    pre = torch.einsum("tkoi,ti->tko", experts[0, ids].double(), x.double())
+    rows = torch.einsum("tkoi,tki->tko", experts[1, ids].double(), torch.nn.functional.silu(pre))
+    expected = (rows * weights[..., None]).sum(1)
+    assert_layer_close(ty.expert_mlp(x, ids, weights, *arguments), expected)
 
 
 @torch.no_grad()

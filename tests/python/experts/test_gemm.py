@@ -43,6 +43,7 @@ def ones_problem(counts, depth, width):
     ],
     ids=["ragged", "odd tiles", "odd tiles across", "empty experts", "one row", "few tiles"],
 )
+@pytest.mark.each_gemm
 def test_each_row_meets_its_own_expert(device, counts, depth, width):
     rows, weight, plan, values = ones_problem(counts, depth, width)
     out = ty.grouped_linear(rows, weight, plan)
@@ -61,6 +62,7 @@ def test_a_weights_gradient_takes_in_no_other_experts_rows(device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("capacity", [None, 200])
+@pytest.mark.each_gemm
 def test_nan_stays_with_its_own_expert_and_out_of_skipped_slots(device, dtype, capacity):
     _, tensors = problem(150, dtype)
     ids = torch.tensor([1, 2, 3, -1, 2]).repeat(30)[:, None].expand(-1, 3)
@@ -127,6 +129,7 @@ def test_nothing_to_compute_gives_zero_gradients(device, tokens, choices, hidden
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.each_gemm
 def test_views_of_every_kind(device, dtype):
     ids, tensors = problem(dtype=dtype)
     changes = [
@@ -215,9 +218,9 @@ def test_an_unknown_override_is_named():
 def test_the_layer_is_right_under_each_override(choice):
     program = "import tokenyard; print(tokenyard.build_info()['gemm'])"
     assert in_another_process(choice, "-c", program).stdout == f"{choice}\n"
-    names = "weight_layouts or ready_plans or grouped_linear or own_expert or views or exported"
-    names += " or (compiles_once and cuda)"
-    done = in_another_process(choice, "-m", "pytest", "-q", "tests/python/experts", "-k", names)
+    done = in_another_process(
+        choice, "-m", "pytest", "-q", "tests/python/experts", "-m", "each_gemm"
+    )
     assert done.returncode == 0, done.stdout
 
 

@@ -60,6 +60,7 @@ def test_every_activation(device, kind, layout, tokens, width):
     ("tokens", "hidden", "width"), [(0, 64, 32), (1, 64, 32), (70, 65, 11), (300, 328, 264)]
 )
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.each_gemm
 def test_dtypes_sizes_and_weight_layouts(device, dtype, tokens, hidden, width, transposed):
     ids, tensors = problem(tokens, dtype, hidden, width)
     if transposed:
@@ -69,6 +70,7 @@ def test_dtypes_sizes_and_weight_layouts(device, dtype, tokens, hidden, width, t
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.each_gemm
 def test_ready_plans_and_callables(device, dtype):
     ids, tensors = problem(dtype=dtype)
     assert_right(ty.plan(ids, 8, capacity=20, align=8), tensors)
@@ -131,6 +133,7 @@ def test_leading_dimensions_and_checkpointing(device):
         )
 
 
+@pytest.mark.each_gemm
 def test_an_exported_layer_keeps_its_gradients():
     ids, tensors = problem(5)
 
@@ -189,6 +192,7 @@ def test_autocast_keeps_the_dtypes_and_the_residual(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.each_gemm
 def test_compiles_once_for_all_batch_sizes(device, dtype):
     torch.compiler.reset()
 
@@ -208,6 +212,7 @@ def test_compiles_once_for_all_batch_sizes(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.each_gemm
 def test_grouped_linear(device, dtype):
     ids, (x, _, w_up, _, b_up, *_) = problem(dtype=dtype, hidden=20)
     p = ty.plan(ids, 8, align=4)

@@ -1,5 +1,6 @@
 import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -168,8 +169,9 @@ def test_a_state_dict_of_format_1_loads_and_means_the_same():
     assert_close(layer(stored["x"])[0], stored["y"])
 
 
-def test_a_layer_pickled_by_the_first_release_loads_and_means_the_same():
-    stored = torch.load(DATA / "moe_pickled_0.1.0.pt", weights_only=False)
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_a_layer_pickled_by_each_release_loads_and_means_the_same(release):
+    stored = torch.load(DATA / f"moe_pickled_{release}.pt", weights_only=False)
     layer = stored["layer"]
     y, stats = layer(stored["x"])
     for a, b in zip([y, *stats[:2]], [stored["y"], *stored["stats"][:2]], strict=True):
@@ -178,11 +180,32 @@ def test_a_layer_pickled_by_the_first_release_loads_and_means_the_same():
     copy.deepcopy(layer).load_state_dict(layer.state_dict())
 
 
-def test_its_records_load_as_weights_once_their_classes_are_allowed():
-    with torch.serialization.safe_globals([ty.Activation, ty.Plan, ty.nn.RoutingStats]):
-        stored = torch.load(DATA / "records_0.1.0.pt")
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_its_records_load_as_weights_once_their_classes_are_allowed(release):
+    with torch.serialization.safe_globals([ty.Activation, ty.Plan, ty.LoRA, ty.nn.RoutingStats]):
+        stored = torch.load(DATA / f"records_{release}.pt")
     assert stored["activation"] == ty.Activation("gelu", limit=3.0)
     assert stored["plan"].rows.tolist() == [[1], [0]] and stored["stats"].demand.sum() == 12
+    if release != "0.1.0":
+        assert type(stored["lora"]) is ty.LoRA
+        assert torch.equal(stored["weight"].dequantize(torch.float32), stored["values"].float())
+
+
+def test_every_public_class_pickles_under_its_public_name():
+    for module in ty, ty.nn, ty.distributed:
+        for name in module.__all__:
+            if isinstance(value := getattr(module, name), type):
+                assert f"c{module.__name__}\n{name}\n".encode() in pickle.dumps(value, protocol=2)
+
+
+@pytest.mark.parametrize("tokens", [1, 200, 1500])
+@torch.no_grad()
+def test_it_takes_the_kernels_of_the_function(device, tokens):
+    layer, x = MoE(64, 64, 72, 2, dtype=torch.bfloat16), torch.randn(tokens, 64).bfloat16()
+    for name in "w_up", "w_down":
+        setattr(layer, name, torch.nn.Parameter(ty.quantize(getattr(layer, name), "int4"), False))
+        weights, ids = layer.route(x)
+        assert torch.equal(layer(x)[0], ty.expert_mlp(x, ids, weights, layer.w_up, layer.w_down))
 
 
 def test_bad_arguments_are_named():

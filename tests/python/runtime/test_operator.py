@@ -10,6 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 import tokenyard as ty
 from helpers import assert_all_equal, assert_close, random_ids
+from tokenyard._experts.activation import codes
+from tokenyard._experts.arguments import Layer, Linear, flat_plan
+
+
+def detached(arguments):
+    return [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
 
 
 def samples():
@@ -21,28 +27,24 @@ def samples():
     ids = random_ids(5, 4, 2)
     plan = ty.plan(ids, 4, capacity=3)[:2]
     idx = torch.randint(5, (12,))
-    offsets = ty.plan(ids, 4, capacity=3).offsets
-    experts = leaf(4, 12, 8), leaf(4, 6, 8).mT.detach().requires_grad_(), leaf(4, 12), leaf(4, 8)
-    swiglu = 0, 0, 1.0, 7.0, 0.0
-    factors = leaf(4, 2, 8), leaf(4, 12, 2), leaf(4, 3, 6), leaf(4, 8, 3)
-    layer = leaf(5, 8), leaf(5, 2), *experts, *factors, leaf(5, 8)
-    frozen = [t.detach() for t in layer]
-    options = None, None, None, None, [], [], 1.0, 0.5, *swiglu, False
-    linear = leaf(12, 8), experts[0], experts[2], *plan, offsets, None, None, [], False
-    saved = torch.rand(12, 8 + 12)  # the padded rank, and the pre-activation
+    whole = ty.plan(ids, 4, capacity=3)
+    up = Linear(leaf(4, 12, 8), leaf(4, 12), ty.LoRA(leaf(4, 2, 8), leaf(4, 12, 2)))
+    w_down = leaf(4, 6, 8).mT.detach().requires_grad_()
+    down = Linear(w_down, leaf(4, 8), ty.LoRA(leaf(4, 3, 6), leaf(4, 8, 3), 0.5))
+    activation = ty.Activation(limit=7.0)
+    layer = Layer(leaf(5, 8), leaf(5, 2), up, down, activation, leaf(5, 8), ids)
+    planned = layer._replace(add=None, ids=None, plan=whole).flat()
+    wanted = [place for place, t in enumerate(planned) if getattr(t, "requires_grad", False)]
+    saved = torch.ops.tokenyard.expert_mlp(*detached(planned))[1]
+    activate = leaf(12, 6), leaf(5, 2), *plan, *codes(activation)
+    linear = leaf(12, 8), *flat_plan(whole), *up._replace(lora=None).flat("weight"), False
     return {
-        "activate": (leaf(12, 6), leaf(5, 2), *plan, *swiglu),
-        "activate_backward": (
-            torch.rand(12, 3),
-            torch.rand(12, 6),
-            torch.rand(5, 2),
-            *plan,
-            *swiglu,
-        ),
+        "activate": activate,
+        "activate_backward": (*detached(activate), torch.rand(12, 3)),
         "grouped_linear": linear,
-        "expert_mlp": (*layer, ids, None, None, *options),
-        "expert_mlp_inference": (*frozen, ids, None, None, *options, torch.bfloat16),
-        "expert_mlp_backward": (*frozen, *plan, offsets, *options, torch.rand(5, 8), saved, 1023),
+        "expert_mlp": layer.flat(),
+        "expert_mlp_inference": (*detached(layer.flat()), torch.bfloat16),
+        "expert_mlp_backward": (*detached(planned), torch.rand(5, 8), saved, wanted),
         "plan": (ids, 4, -1, False, None, 3, False),
         "plan_from_mask": (ids > 1, -1, 2, torch.rand(5, 2), 3),
         "route": (leaf(5, 8), 2, 1, True, 2.5, torch.rand(8), 2, 1, 2, None),
@@ -53,7 +55,7 @@ def samples():
         "combine_backward": (leaf(5, 8), leaf(12, 8), *plan, leaf(5, 2), True),
         "scatter_combine": (leaf(12, 8), idx, leaf(12), 5, False),
         "scatter_combine_backward": (leaf(5, 8), idx, leaf(12), leaf(12, 8)),
-        "plan_from_seats": (plan[0].T + 1, plan[0].T, 12),
+        "plan_from_destinations": (plan[0].T + 1, plan[0].T, 12),
         "plan_from_chunks": (torch.tensor([2, 0, 3]), torch.tensor([2, 0, 1]), 5),
         "pick_scores": (leaf(5, 4), *plan, 3),
         "place_scores": (leaf(5, 2), *plan, 3, 4, torch.float16),

@@ -4,10 +4,10 @@
 
 #include <cstdint>
 
-#include "core/gemm/tile_order.h"
 #include "cuda/gemm/portable/warp_tile.cuh"
 #include "cuda/gemm/quick_math.cuh"
 #include "cuda/gemm/span.cuh"
+#include "cuda/gemm/tile_order.h"
 
 namespace tokenyard::detail::cuda::portable {
 
@@ -15,18 +15,15 @@ static_assert(kWarpColumns == kDotColumns);
 
 /// The spare columns put the rows that are written together in different banks.
 template <class T>
-using Slab = Sum<T>[kSlabRows][kWarpColumns + 8];
+using Subtile = Sum<T>[kSubtileRows][kWarpColumns + 8];
 
 /// The weight's outputs from the tile's column `line` on. With halves, a warp has 32 gates and then
 /// their ups.
 __device__ inline ColumnRun outputs_of_line(const GemmJob& job, const GemmTile& tile, int line) {
-  if (job.sums_per_column() == 2 && job.activation.layout == Activation::Layout::kHalves) {
-    constexpr int kHalf = kWarpColumns / 2;
-    const int64_t col = tile.col + line / kWarpColumns * kHalf + line % kHalf;
-    return {col + line / kHalf % 2 * int64_t{job.width()}, job.width() - col};
-  }
-  const int64_t output = int64_t{tile.col} * job.sums_per_column() + line;
-  return {output, job.linear.outputs() - output};
+  const int32_t first =
+      tile.col + line / kWarpColumns * kWarpColumns / job.accumulators_per_column();
+  const GatedTile own = job.outputs_of(first, kWarpColumns);
+  return {own.output(line % kWarpColumns), own.outputs_left(line % kWarpColumns)};
 }
 
 /// What the epilogue needs of the tile's rows. It is read while the products run.
@@ -42,42 +39,43 @@ struct RowFacts {
     weights[threadIdx.x] = job.is_weighted || is_backward ? job.weight<Sum<T>>(row) : job.scale;
     if (!is_backward) return;
     is_live[threadIdx.x] = job.source(row) >= 0;
-    const PreColumns pre(job.activation.layout, job.width(), tile.col, columns);
+    const GatedTile pre{job.activation.layout, job.width(), tile.col, columns};
     for (int run = 0; run < 2; ++run) {
-      for (int col = 0; col < pre.count[run]; col += 128 / sizeof(T))
-        prefetch_to_l2(row_of<T>(job.pre, row) + pre.first[run] + col);
+      for (int col = 0; col < pre.run_length(run); col += 128 / sizeof(T))
+        prefetch_to_l2(row_of<T>(job.pre, row) + pre.output(run * columns) + col);
     }
   }
 };
 
 template <class T>
-class SlabFinisher {
+class SubtileEpilogue {
  public:
-  __device__ SlabFinisher(const GemmJob& job, const Slab<T>& slab) : job_(job), slab_(slab) {}
+  __device__ SubtileEpilogue(const GemmJob& job, const Subtile<T>& subtile)
+      : job_(job), subtile_(subtile) {}
 
   /// Stores the slab's first `rows` rows as they are, from (row, col) of `out` on.
   __device__ void store(const Matrix& out, int64_t row, int64_t col, int rows) const {
     col += lane() % 8 * kSpan;
 #pragma unroll 2
     for (int r = lane() / 8; r < rows; r += 4)
-      sums(r, lane() % 8 * kSpan).store(row_of<T>(out, row + r) + col, out.cols - col);
+      accumulators(r, lane() % 8 * kSpan).store(row_of<T>(out, row + r) + col, out.cols - col);
   }
 
   /// The same, where `out` is stored with its columns as rows.
   __device__ void store_transposed(const Matrix& out, int64_t row, int64_t col, int rows) const {
-    const int r = lane() % kSlabRows;
+    const int r = lane() % kSubtileRows;
     const int64_t cols = r < rows ? lesser<int64_t>(out.rows - col, kWarpColumns) : 0;
-    for (int c = lane() / kSlabRows; c < cols; c += kWarp / kSlabRows)
-      row_of<T>(out, col + c)[row + r] = narrow<T>(slab_[r][c]);
+    for (int c = lane() / kSubtileRows; c < cols; c += kWarp / kSubtileRows)
+      row_of<T>(out, col + c)[row + r] = narrow<T>(subtile_[r][c]);
   }
 
   /// `first` is the slab's first row in the tile, and `line` its first column.
   template <bool kIsLinear>
   __device__ void finish(const GemmTile& tile, const RowFacts<T>& facts, int first,
                          int line) const {
-    const int rows = lesser(tile.end - tile.begin - first, kSlabRows);
+    const int rows = lesser(tile.end - tile.begin - first, kSubtileRows);
     const int32_t row = tile.begin + first;
-    const int64_t col = tile.col + line / job_.sums_per_column();
+    const int64_t col = tile.col + line / job_.accumulators_per_column();
     switch (kIsLinear ? Epilogue::kLinear : job_.epilogue) {
       case Epilogue::kLinear:
         return scale(tile.expert, row, rows, col, facts.weights + first);
@@ -93,12 +91,12 @@ class SlabFinisher {
  private:
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
-  [[nodiscard]] __device__ Span<T> sums(int row, int col) const {
+  [[nodiscard]] __device__ Span<T> accumulators(int row, int col) const {
     Span<T> span;
     constexpr int kPerLoad = kPerVector<Sum<T>>;
 #pragma unroll
     for (int i = 0; i < kSpan; i += kPerLoad) {
-      const uint4 vector = *reinterpret_cast<const uint4*>(&slab_[row][col + i]);
+      const uint4 vector = *reinterpret_cast<const uint4*>(&subtile_[row][col + i]);
       memcpy(span.values + i, &vector, kVectorBytes);
     }
     return span;
@@ -113,7 +111,7 @@ class SlabFinisher {
         biases.data != nullptr ? Span<T>::load(row_of<T>(biases, expert) + col, count) : Span<T>();
 #pragma unroll 2
     for (int r = lane() / 8; r < rows; r += 4) {
-      Span<T> out = sums(r, lane() % 8 * kSpan);
+      Span<T> out = accumulators(r, lane() % 8 * kSpan);
       out.add(bias);
       out.scale(weights[r]);
       out.store(row_of<T>(job_.out, row + r) + col, count);
@@ -125,14 +123,15 @@ class SlabFinisher {
     const FormulasFor<T> formulas(job_.activation);
     const int lanes = job_.is_gated() ? 4 : 8;  // for each row
     const int own = (lane() & (lanes - 1)) * kSpan;
-    const PreColumns in_slab(layout, lanes * kSpan, own, kSpan);
-    const PreColumns columns(layout, job_.width(), col + own, kSpan);
+    const GatedTile in_subtile{layout, lanes * kSpan, own, kSpan};
+    const GatedTile columns{layout, job_.width(), static_cast<int32_t>(col) + own, kSpan};
     const ConstMatrix& biases = job_.linear.bias;
     const auto bias = biases.data != nullptr ? PreSpans<T>::load(row_of<T>(biases, expert), columns)
                                              : PreSpans<T>();
 #pragma unroll 1
     for (int r = job_.is_gated() ? lane() / 4 : lane() / 8; r < rows; r += kWarp / lanes) {
-      PreSpans<T> pre{{sums(r, in_slab.first[0]), sums(r, in_slab.first[1])}};
+      PreSpans<T> pre{{accumulators(r, in_subtile.output(0)),
+                       accumulators(r, in_subtile.output(job_.is_gated() ? kSpan : 0))}};
       pre.runs[0].add(bias.runs[0]);
       pre.runs[1].add(bias.runs[1]);
       if (job_.pre.data != nullptr) pre.store(row_of<T>(job_.pre, row + r), columns);
@@ -147,7 +146,7 @@ class SlabFinisher {
     const FormulasFor<T> formulas(job_.activation);
     const int own = lane() % 8 * kSpan;
     const int64_t count = job_.width() - col - own;
-    const PreColumns columns(layout, job_.width(), col + own, kSpan);
+    const GatedTile columns{layout, job_.width(), static_cast<int32_t>(col) + own, kSpan};
 #pragma unroll 1
     for (int top = 0; top < rows && col < job_.width(); top += 4) {
       const int r = top + lane() / 8;
@@ -156,7 +155,7 @@ class SlabFinisher {
       Sum<T> dot = 0;
       if (r < rows && is_live[r]) {
         pre = PreSpans<T>::load(row_of<T>(job_.pre, row + r), columns);
-        grad = sums(r, own);
+        grad = accumulators(r, own);
         dot = pre.differentiate(formulas, layout, grad, weights[r], count);
       }
 #pragma unroll
@@ -169,7 +168,7 @@ class SlabFinisher {
   }
 
   const GemmJob& job_;
-  const Slab<T>& slab_;
+  const Subtile<T>& subtile_;
 };
 
 }  // namespace tokenyard::detail::cuda::portable

@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "core/gemm/choice.h"
 #include "cuda/gemm/kernels.h"
 #include "cuda/gemm/portable/epilogue.cuh"
 #include "cuda/gemm/portable/packed_stage.cuh"
@@ -25,29 +24,25 @@ struct Config {
   using Blocks = Shape;
   static constexpr bool kIsGradient = kForm == Form::kGathersLeft || kForm == Form::kGathersRight;
   static constexpr bool kTf32 = kUsesTf32;
-  static constexpr int kDepth = Shape::kDepthBytes / sizeof(T);
-  using A = Stage<T, kTileRows, kDepth, !kIsGradient>;
-  using B = Stage<T, Shape::kColumns, kDepth, kForm == Form::kWeightRows>;
-  using Sums = WarpTile<T, Shape, A, B>;
+  static constexpr int kTileK = Shape::kTileKBytes / sizeof(T);
+  using A = Stage<T, kTileRows, kTileK, !kIsGradient>;
+  using B = Stage<T, Shape::kColumns, kTileK, kForm == Form::kWeightRows>;
+  using Warp = WarpTile<T, Shape, A, B>;
 
   template <class Of, bool kGathers>
-  using Loader =
-      std::conditional_t<Of::kDepthIsContiguous, LineLoader<T, Of, Shape::kThreads, kAligned>,
-                         DepthLoader<T, Of, Shape::kThreads, kAligned, kGathers>>;
+  using Loader = std::conditional_t<Of::kIsKMajor, KMajorLoader<T, Of, Shape::kThreads, kAligned>,
+                                    MnMajorLoader<T, Of, Shape::kThreads, kAligned, kGathers>>;
   using LoadA = Loader<A, kForm == Form::kGathersLeft>;
   using LoadB = Loader<B, kForm == Form::kGathersRight>;
-  static constexpr bool kIsNarrow = kAligned && Shape::kColumns == kNarrowColumns;
-  static constexpr bool kTakesPacked =
-      !kIsNarrow && (sizeof(T) == 2 || (sizeof(T) == 4 && !kAligned));
-  using DecodeB = std::conditional_t<kAligned, RunLoader<T, B, Shape::kThreads>,
-                                     PlainPackedLoader<T, B, Shape::kThreads>>;
+  static constexpr bool kIsNarrow = Shape::kIsNarrow;
+  static constexpr bool kTakesPacked = !kIsNarrow && sizeof(T) == 2;
 };
 
 /// Runs the pipeline over `steps` stages. Copies go on past the end, where they write zeros,
 /// because a branch would keep them from mingling with the products.
 template <class C, bool kAllLive, class LoadB>
-__device__ __forceinline__ void multiply(typename C::Sums& sums, typename C::LoadA& a, LoadB& b,
-                                         int steps) {
+__device__ __forceinline__ void multiply(typename C::Warp& warp_tile, typename C::LoadA& a,
+                                         LoadB& b, int steps) {
   constexpr int kStages = C::Blocks::kStages;
   constexpr int kStageBytes = C::Blocks::kStageBytes;
   const auto next = [](int stage) {
@@ -80,29 +75,29 @@ __device__ __forceinline__ void multiply(typename C::Sums& sums, typename C::Loa
   if constexpr (sizeof(typename C::Element) == 2) {
     // A turn multiplies 16 of the depth, and loads the next turn's fragments. So the barrier comes
     // before a stage's last turn, and that turn begins to refill it.
-    constexpr int kTurns = C::kDepth / 16;
-    constexpr int kPieces = C::Sums::kPieces;
-    typename C::Sums::Fragments fragments[2];
+    constexpr int kKBlocks = C::kTileK / 16;
+    constexpr int kSlices = C::Warp::kSlices;
+    typename C::Warp::Fragments fragments[2];
     await_stage();
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      sums.load(fragments[0], stage, 0, piece);
-      copy(piece, kTurns * kPieces);
+    for (int slice = 0; slice < kSlices; ++slice) {
+      warp_tile.load(fragments[0], stage, 0, slice);
+      copy(slice, kKBlocks * kSlices);
     }
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        const int later = (turn + 1) % kTurns;
+      for (int k_block = 0; k_block < kKBlocks; ++k_block) {
+        const int later = (k_block + 1) % kKBlocks;
         if (later == 0) {
           await_stage();
           stage = next(stage);
         }
 #pragma unroll
-        for (int piece = 0; piece < kPieces; ++piece) {
-          sums.load(fragments[later % 2], stage, later * 16, piece);
-          sums.template multiply<kAllLive>(fragments[turn % 2], piece);
-          copy(later * kPieces + piece, kTurns * kPieces);
+        for (int slice = 0; slice < kSlices; ++slice) {
+          warp_tile.load(fragments[later % 2], stage, later * 16, slice);
+          warp_tile.template multiply<kAllLive>(fragments[k_block % 2], slice);
+          copy(later * kSlices + slice, kKBlocks * kSlices);
         }
       }
     }
@@ -113,9 +108,9 @@ __device__ __forceinline__ void multiply(typename C::Sums& sums, typename C::Loa
       await_stage();
       copy(0, 1);
       if constexpr (C::kTf32) {
-        sums.multiply_tf32(stage);
+        warp_tile.multiply_tf32(stage);
       } else {
-        sums.multiply_plainly(stage);
+        warp_tile.multiply_plainly(stage);
       }
     }
   }
@@ -125,25 +120,26 @@ __device__ __forceinline__ void multiply(typename C::Sums& sums, typename C::Loa
 
 /// Calls finish(finisher, row) for each live slab, which starts at that row of the tile.
 template <class C, class Finish>
-__device__ __forceinline__ void for_each_slab(const GemmJob& job, const typename C::Sums& sums,
-                                              Finish finish) {
+__device__ __forceinline__ void for_each_subtile(const GemmJob& job,
+                                                 const typename C::Warp& warp_tile, Finish finish) {
   using T = typename C::Element;
   using Shape = typename C::Blocks;
-  static_assert(sizeof(Slab<T>) * Shape::kThreads / kWarp <= Shape::kStages * Shape::kStageBytes);
-  Slab<T>& slab = shared_memory<Slab<T>>()[Shape::warp()];
+  static_assert(sizeof(Subtile<T>) * Shape::kThreads / kWarp <=
+                Shape::kStages * Shape::kStageBytes);
+  Subtile<T>& subtile = shared_memory<Subtile<T>>()[Shape::warp()];
   const int lane = static_cast<int>(threadIdx.x % kWarp);
 #pragma unroll 1
-  for (int live = 0; live < lesser(sums.live_slabs, Shape::kSlabs); ++live) {
+  for (int live = 0; live < lesser(warp_tile.live_subtiles, Shape::kSubtiles); ++live) {
 #pragma unroll
-    for (int s = 0; s < Shape::kSlabs; ++s) {  // registers have no run-time index
+    for (int s = 0; s < Shape::kSubtiles; ++s) {  // registers have no run-time index
       if (s != live) continue;
 #pragma unroll
       for (int i = 0; i < 4 * kColumnBlocks; ++i)
-        slab[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2] =
-            sums.sums[s][i / 4][i % 4];
+        subtile[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2] =
+            warp_tile.accumulators[s][i / 4][i % 4];
     }
     __syncwarp();
-    finish(SlabFinisher<T>(job, slab), Shape::row(live));
+    finish(SubtileEpilogue<T>(job, subtile), Shape::row(live));
     __syncwarp();
   }
 }
@@ -154,41 +150,41 @@ __device__ __forceinline__ void multiply_rows(const GemmJob& job, const GemmTile
   __shared__ RowFacts<T> facts;
   facts.load(job, tile, C::Blocks::kColumns);
   const auto outputs = [&](int line) { return outputs_of_line(job, tile, line); };
-  typename C::Sums sums(tile.end - tile.begin);
+  typename C::Warp warp_tile(tile.end - tile.begin);
 #pragma unroll 1
-  for (int stretch = 0; stretch < (job.low_depth() > 0 ? 2 : 1); ++stretch) {
+  for (int stretch = 0; stretch < (job.low_size_k() > 0 ? 2 : 1); ++stretch) {
     const bool is_low = stretch == 1;
     const Linear& linear = is_low ? job.low_linear : job.linear;
-    const int32_t depth = is_low ? job.low_depth() : job.depth();
-    const int steps = (depth + C::kDepth - 1) / C::kDepth;
-    typename C::LoadA a(is_low ? job.low_rows : job.rows, depth, [&](int line) {
+    const int32_t size_k = is_low ? job.low_size_k() : job.size_k();
+    const int steps = (size_k + C::kTileK - 1) / C::kTileK;
+    typename C::LoadA a(is_low ? job.low_rows : job.rows, size_k, [&](int line) {
       const int32_t row = tile.begin + line;
       return row >= tile.end ? -1 : is_low ? row : job.source(row);
     });
     if (linear.packed.is_present) {
       if constexpr (C::kTakesPacked) {
-        typename C::DecodeB b(job.linear.packed, tile.expert, outputs);
-        multiply<C, false>(sums, a, b, steps);
+        RunLoader<T, typename C::B, C::Blocks::kThreads> b(job.linear.packed, tile.expert, outputs);
+        multiply<C, false>(warp_tile, a, b, steps);
       }
       continue;
     }
     auto b = [&] {
       using Loader = typename C::LoadB;
-      if constexpr (C::B::kDepthIsContiguous) {
-        return Loader(linear.of(tile.expert), depth,
+      if constexpr (C::B::kIsKMajor) {
+        return Loader(linear.of(tile.expert), size_k,
                       [&](int line) { return outputs(line).count > 0 ? outputs(line).first : -1; });
       } else {
-        return Loader(linear.of(tile.expert), 0, depth, nullptr, outputs);
+        return Loader(linear.of(tile.expert), 0, size_k, nullptr, outputs);
       }
     }();
-    if (sizeof(T) == 2 && !C::kIsNarrow && tile.end - tile.begin > kTileRows - kSlabRows) {
-      multiply<C, true>(sums, a, b, steps);
+    if (sizeof(T) == 2 && !C::kIsNarrow && tile.end - tile.begin > kTileRows - kSubtileRows) {
+      multiply<C, true>(warp_tile, a, b, steps);
     } else {
-      multiply<C, false>(sums, a, b, steps);
+      multiply<C, false>(warp_tile, a, b, steps);
     }
   }
-  for_each_slab<C>(job, sums, [&](const SlabFinisher<T>& finisher, int row) {
-    finisher.template finish<C::kIsNarrow>(tile, facts, row, C::Blocks::column());
+  for_each_subtile<C>(job, warp_tile, [&](const SubtileEpilogue<T>& epilogue, int row) {
+    epilogue.template finish<C::kIsNarrow>(tile, facts, row, C::Blocks::column());
   });
 }
 
@@ -204,16 +200,16 @@ __device__ __forceinline__ void multiply_along_rows(const GemmJob& job, const Ge
   typename C::LoadA a(job.rows, tile.begin, tile.end, tokens, columns(job.rows, tile.row));
   typename C::LoadB b(job.right, tile.begin, tile.end, tokens, columns(job.right, tile.col));
   const auto rows = static_cast<int>(lesser<int64_t>(job.rows.cols - tile.row, kTileRows));
-  typename C::Sums sums(rows);
-  multiply<C, true>(sums, a, b, (tile.end - tile.begin + C::kDepth - 1) / C::kDepth);
-  for_each_slab<C>(job, sums, [&](const SlabFinisher<T>& finisher, int row) {
+  typename C::Warp warp_tile(rows);
+  multiply<C, true>(warp_tile, a, b, (tile.end - tile.begin + C::kTileK - 1) / C::kTileK);
+  for_each_subtile<C>(job, warp_tile, [&](const SubtileEpilogue<T>& epilogue, int row) {
     const Matrix out = job.out_of(tile.expert);
     const int32_t col = tile.col + C::Blocks::column();
-    const int count = lesser(rows - row, kSlabRows);
+    const int count = lesser(rows - row, kSubtileRows);
     if (C::kIsNarrow && job.transposes_out) {
-      finisher.store_transposed(out, tile.row + row, col, count);
+      epilogue.store_transposed(out, tile.row + row, col, count);
     } else {
-      finisher.store(out, tile.row + row, col, count);
+      epilogue.store(out, tile.row + row, col, count);
     }
   });
 }
@@ -233,8 +229,7 @@ __global__ void __launch_bounds__(C::Blocks::kThreads, C::Blocks::kBlocksPerSm)
 
 template <class T, class Shape, bool kAligned, bool kUsesTf32 = false>
 void launch_gemm(const Cuda& device, GemmJob job) {
-  constexpr bool kMaySwap = !kAligned || Shape::kColumns != kNarrowColumns;
-  const bool swaps = kMaySwap && job.transposes_out;
+  const bool swaps = !Shape::kIsNarrow && job.transposes_out;
   if (swaps) std::swap(job.rows, job.right);
   const TileOrder order(job, Shape::kColumns);
   Block block(Shape::kThreads, Shape::kStages * Shape::kStageBytes);
@@ -244,7 +239,7 @@ void launch_gemm(const Cuda& device, GemmJob job) {
         device, order.most(job.schedule), block, job, order);
   };
   if (swaps) {
-    if constexpr (kMaySwap) run.template operator()<Form::kGathersRight>();
+    if constexpr (!Shape::kIsNarrow) run.template operator()<Form::kGathersRight>();
   } else if (job.epilogue == Epilogue::kWeightGradient) {
     run.template operator()<Form::kGathersLeft>();
   } else if (job.linear.transposed) {
@@ -258,17 +253,31 @@ void launch_gemm(const Cuda& device, GemmJob job) {
 /// Wider tiles and deeper steps were no faster on an H100.
 using HalfShape = Shape<2, 2, 64, 4, 2>;
 /// Three blocks share a multiprocessor, to keep as many rows in flight as they can.
-using NarrowShape = Shape<4, 1, 128, 3, 3>;
+using NarrowShape = Shape<4, 1, 128, 3, 3, true>;
 /// Every scheduler has a warp in each row of the tile, so a tile with few rows ends sooner.
 using FloatShape = Shape<2, 4, 64, 3, 1>;
 /// For float64, whose sums take twice the registers, and for unaligned operands.
 using PlainShape = Shape<8, 1, 128, 3, 1>;
 
-template <class T>
-void launch_half_gemm(const Cuda& device, const GemmJob& job) {
-  if (!has_aligned_operands(job)) return launch_gemm<T, PlainShape, false>(device, job);
-  if (is_narrow(job)) return launch_gemm<T, NarrowShape, true>(device, job);
-  launch_gemm<T, HalfShape, true>(device, job);
-}
+static_assert(NarrowShape::kColumns == kNarrowColumns);
 
 }  // namespace tokenyard::detail::cuda::portable
+
+template <class T>
+void tokenyard::detail::cuda::portable_gemm(const Cuda& device, const GemmJob& job, Kernel kernel) {
+  using namespace portable;
+  const Linear& linear = job.linear;
+  if (linear.packed.is_present && (sizeof(T) != 2 || !linear.packed.is_regular)) lacks_form(kernel);
+  if (kernel == Kernel::kUnalignedGemm) return launch_gemm<T, PlainShape, false>(device, job);
+  if constexpr (sizeof(T) == 2) {
+    if (kernel == Kernel::kPortableGemm) return launch_gemm<T, HalfShape, true>(device, job);
+    if (kernel == Kernel::kNarrowGemm && !linear.packed.is_present)
+      return launch_gemm<T, NarrowShape, true>(device, job);
+  } else if constexpr (sizeof(T) == 4) {
+    if (kernel == Kernel::kPortableGemm) {
+      return linear.allows_tf32 ? launch_gemm<T, FloatShape, true, true>(device, job)
+                                : launch_gemm<T, FloatShape, true>(device, job);
+    }
+  }
+  lacks_form(kernel);
+}

@@ -4,12 +4,12 @@
 
 #include <cstdint>
 
-#include "cuda/formats/decode.cuh"
+#include "cuda/formats/dequantize.cuh"
 #include "cuda/gemm/portable/stage.cuh"
 
 namespace tokenyard::detail::cuda::portable {
 
-/// The place in the weight of a vector of a stage, in the step that starts at `depth`. A row of -1
+/// The place in the weight of a vector of a stage, in the step that starts at `size_k`. A row of -1
 /// is beyond the end.
 struct WeightPlace {
   int32_t row;
@@ -17,15 +17,15 @@ struct WeightPlace {
 
   template <class Stage, class RunOfLine>
   __device__ static WeightPlace of(int stage_row, int stage_col, RunOfLine run_of_line) {
-    const ColumnRun run = run_of_line(Stage::kDepthIsContiguous ? stage_row : stage_col);
+    const ColumnRun run = run_of_line(Stage::kIsKMajor ? stage_row : stage_col);
     const auto first = static_cast<int32_t>(run.first);
-    if (Stage::kDepthIsContiguous) return {run.count > 0 ? first : -1, stage_col};
+    if (Stage::kIsKMajor) return {run.count > 0 ? first : -1, stage_col};
     return {stage_row, first};
   }
 
   template <class Stage>
   __device__ void advance() {
-    (Stage::kDepthIsContiguous ? col : row) += Stage::kDepth;
+    (Stage::kIsKMajor ? col : row) += Stage::kTileK;
   }
 };
 
@@ -47,17 +47,19 @@ class RunLoader {
   }
 
   __device__ __forceinline__ void copy(int stage, int) const {
+    if (Stage::kRows * kRuns < kThreads && stage_row() >= Stage::kRows) return;
     visit_format(packed_.format, [&](auto format) {
       using Format = decltype(format);
       RunCodes<Format> codes;
 #pragma unroll
       for (int v = 0; v < codes.kVectors; ++v) codes.vectors[v] = codes_[v];
-      RunDecoder<T, Format, 1>(packed_.scales.dtype, scale_).with_decode([&](auto decode) {
-        decode(0, codes, [&](int v, uint4 vector) {
-          const int place = Stage::vector_at(stage_row(), stage_run() * kRun / 8 + v);
-          *reinterpret_cast<uint4*>(shared_memory<char>() + stage + place) = vector;
-        });
-      });
+      RunDequantizer<T, Format, 1>(packed_.scales.dtype, scale_)
+          .with_dequantizer([&](auto dequantize) {
+            dequantize(0, codes, [&](int v, uint4 vector) {
+              const int place = Stage::vector_at(stage_row(), stage_run() * kRun / 8 + v);
+              *reinterpret_cast<uint4*>(shared_memory<char>() + stage + place) = vector;
+            });
+          });
     });
   }
 
@@ -68,7 +70,8 @@ class RunLoader {
 
  private:
   static constexpr int kRuns = Stage::kVectors * 8 / kRun;  // in a row of the stage
-  static_assert(sizeof(T) == 2 && Stage::kRows * kRuns == kThreads);
+  static_assert(sizeof(T) == 2 && Stage::kRows * kRuns <= kThreads &&
+                Stage::kRows * kRuns % kWarp == 0);
 
   __device__ static int stage_row() { return static_cast<int>(threadIdx.x / kRuns); }
   __device__ static int stage_run() { return static_cast<int>(threadIdx.x % kRuns); }
@@ -91,46 +94,8 @@ class RunLoader {
   const Packed& packed_;
   int32_t expert_;
   WeightPlace at_;
-  uint4 codes_[RunCodes<Fp8>::kVectors];
+  uint4 codes_[kRun / kVectorBytes];  // A code takes at most a byte.
   PendingScales<1> scale_;
-};
-
-/// For any weight and dtype.
-template <class T, class Stage, int kThreads>
-class PlainPackedLoader {
- public:
-  struct Own {
-    static constexpr int kCount = 1;
-  };
-
-  template <class RunOfLine>
-  __device__ PlainPackedLoader(const Packed& packed, int32_t expert, RunOfLine run_of_line)
-      : packed_(packed), expert_(expert) {
-#pragma unroll
-    for (int i = 0; i < Vectors::kCount; ++i)
-      at_[i] =
-          WeightPlace::of<Stage>(Vectors::row(i), Vectors::vector() * kPerVector<T>, run_of_line);
-  }
-
-  __device__ void copy(int stage, int) const {
-#pragma unroll 1
-    for (int i = 0; i < Vectors::kCount; ++i) {
-      auto& values =
-          *reinterpret_cast<T(*)[kPerVector<T>]>(shared_memory<char>() + stage + Vectors::place(i));
-      decode_plainly(packed_, expert_, at_[i].row, at_[i].col, values);
-    }
-  }
-
-  __device__ void advance() {
-    for (WeightPlace& at : at_) at.advance<Stage>();
-  }
-
- private:
-  using Vectors = Share<Stage, kThreads>;
-
-  const Packed& packed_;
-  int32_t expert_;
-  WeightPlace at_[Vectors::kCount];
 };
 
 }  // namespace tokenyard::detail::cuda::portable

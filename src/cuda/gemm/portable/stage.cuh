@@ -11,13 +11,13 @@
 
 namespace tokenyard::detail::cuda::portable {
 
-template <class T, int Lines, int Depth, bool DepthIsContiguous>
+template <class T, int Lines, int TileK, bool IsKMajor>
 struct Stage {
   static constexpr int kLines = Lines;
-  static constexpr int kDepth = Depth;
-  static constexpr bool kDepthIsContiguous = DepthIsContiguous;
-  static constexpr int kRows = kDepthIsContiguous ? kLines : kDepth;
-  static constexpr int kVectors = (kDepthIsContiguous ? kDepth : kLines) / kPerVector<T>;  // a row
+  static constexpr int kTileK = TileK;
+  static constexpr bool kIsKMajor = IsKMajor;
+  static constexpr int kRows = kIsKMajor ? kLines : kTileK;
+  static constexpr int kVectors = (kIsKMajor ? kTileK : kLines) / kPerVector<T>;  // a row
   static constexpr int kBytes = kRows * kVectors * kVectorBytes;
 
   /// Vectors are swapped about, so that the same one of eight rows lies in eight sets of banks.
@@ -26,9 +26,9 @@ struct Stage {
     return (row * kVectors + (vector ^ swap)) * kVectorBytes;
   }
 
-  __device__ static int at(int line, int depth) {
-    const int along = kDepthIsContiguous ? depth : line;
-    return vector_at(kDepthIsContiguous ? line : depth, along / kPerVector<T>) +
+  __device__ static int at(int line, int at_k) {
+    const int along = kIsKMajor ? at_k : line;
+    return vector_at(kIsKMajor ? line : at_k, along / kPerVector<T>) +
            along % kPerVector<T> * static_cast<int>(sizeof(T));
   }
 };
@@ -68,13 +68,13 @@ struct Share {
 
 /// For an operand whose rows in memory are the lines. row_of_line(line) is such a row, or -1.
 template <class T, class Stage, int kThreads, bool kAligned>
-class LineLoader {
+class KMajorLoader {
  public:
   using Own = Share<Stage, kThreads>;
 
   template <class RowOfLine>
-  __device__ LineLoader(const ConstMatrix& matrix, int32_t depth, RowOfLine row_of_line)
-      : left_(depth - Own::vector() * kPerVector<T>) {
+  __device__ KMajorLoader(const ConstMatrix& matrix, int32_t size_k, RowOfLine row_of_line)
+      : left_(size_k - Own::vector() * kPerVector<T>) {
 #pragma unroll
     for (int i = 0; i < Own::kCount; ++i) {
       const int64_t row = row_of_line(Own::row(i));
@@ -89,7 +89,7 @@ class LineLoader {
                              (live_ >> i & 1) != 0 ? left_ - done_ : 0);
   }
 
-  __device__ __forceinline__ void advance() { done_ += Stage::kDepth; }
+  __device__ __forceinline__ void advance() { done_ += Stage::kTileK; }
 
  private:
   const T* from_[Own::kCount];
@@ -107,13 +107,13 @@ struct ColumnRun {
 /// For an operand whose rows [begin, end) in memory are the depth, or with kGathers the rows that
 /// `sources` names for them. run_of_line(line) gives the columns from a line that starts a vector.
 template <class T, class Stage, int kThreads, bool kAligned, bool kGathers>
-class DepthLoader {
+class MnMajorLoader {
  public:
   using Own = Share<Stage, kThreads>;
 
   template <class RunOfLine>
-  __device__ DepthLoader(const ConstMatrix& matrix, int32_t begin, int32_t end,
-                         const int32_t* sources, RunOfLine run_of_line)
+  __device__ MnMajorLoader(const ConstMatrix& matrix, int32_t begin, int32_t end,
+                           const int32_t* sources, RunOfLine run_of_line)
       : sources_(sources), stride_(matrix.stride), row_(begin + Own::row(0)), end_(end) {
     const ColumnRun run = run_of_line(Own::vector() * kPerVector<T>);
     from_ = row_of<T>(matrix, kGathers ? 0 : row_) + run.first;
@@ -131,8 +131,8 @@ class DepthLoader {
   }
 
   __device__ __forceinline__ void advance() {
-    row_ += Stage::kDepth;
-    if constexpr (!kGathers) from_ += Stage::kDepth * stride_;
+    row_ += Stage::kTileK;
+    if constexpr (!kGathers) from_ += Stage::kTileK * stride_;
 #pragma unroll
     for (int i = 0; kGathers && i < Own::kCount; ++i) rows_[i] = later_[i];
     look_up(later_, 1);
@@ -145,7 +145,7 @@ class DepthLoader {
   __device__ __forceinline__ void look_up(Rows& rows, int steps_ahead) const {
 #pragma unroll
     for (int i = 0; kGathers && i < Own::kCount; ++i) {
-      const int32_t row = row_ + steps_ahead * Stage::kDepth + i * Own::kRowStep;
+      const int32_t row = row_ + steps_ahead * Stage::kTileK + i * Own::kRowStep;
       rows[i] = row >= end_ ? -1 : sources_[row];
     }
   }

@@ -8,7 +8,7 @@
 
 #include <cstdint>
 
-#include "cuda/formats/decode.cuh"
+#include "cuda/formats/dequantize.cuh"
 #include "cuda/gemm/sm90/patch.cuh"
 
 namespace tokenyard::detail::cuda::sm90 {
@@ -50,13 +50,13 @@ class CodeLoader {
   __device__ CodeLoader(const Maps& maps, const GemmJob& job, SharedAddress base, int warp)
       : maps_(maps), job_(job), turn_(base, warp) {}
 
-  /// Call it once the stage for `depth` is empty. All steps before the last one have then
+  /// Call it once the stage for `size_k` is empty. All steps before the last one have then
   /// mostly been decoded, so it seldom waits. `line` is the panel's first.
-  __device__ __forceinline__ void load_ahead(int32_t expert, int32_t line, int32_t depth) {
-    const int bits = job_.linear.packed.bits;
-    const int32_t ahead = depth + ((bits == 4 ? kMostCodeSlots : kMostCodeSlots / 2) - 2) * kPanel;
+  __device__ __forceinline__ void load_ahead(int32_t expert, int32_t line, int32_t size_k) {
+    const int bits = 8 / job_.linear.packed.codes_per_byte;
+    const int32_t ahead = size_k + ((bits == 4 ? kMostCodeSlots : kMostCodeSlots / 2) - 2) * kPanel;
 #pragma unroll 1
-    for (int32_t at = depth == 0 ? 0 : ahead; at <= ahead && at < job_.depth(); at += kPanel) {
+    for (int32_t at = size_k == 0 ? 0 : ahead; at <= ahead && at < job_.size_k(); at += kPanel) {
       turn_.empty().wait(turn_.parity() ^ 1);
       if (elect()) {
         const int32_t col = ((kAcrossB ? line : at) >> 3) * bits;
@@ -117,9 +117,9 @@ class PanelDecoder {
     const SharedAddress from = turn_.codes() + from_;
     const Codes runs[] = {shared_at<Codes>(from), shared_at<Codes>(from + kWarp * sizeof(Codes))};
     // The next scales are asked for once these have been used, or using one would wait for them.
-    const RunDecoder<T, Format, kRuns> decoder(own_.dtype, scales_);
+    const RunDequantizer<T, Format, kRuns> decoder(own_.dtype, scales_);
     load_scales();
-    decoder.with_decode([&](auto decode) {
+    decoder.with_dequantizer([&](auto decode) {
 #pragma unroll
       for (int i = 0; i < kRuns; ++i) {
         decode(i, runs[i], [&](int v, uint4 vector) {

@@ -93,3 +93,8 @@ void launch_gemm(const Cuda& device, const GemmJob& job) {
 }
 
 }  // namespace tokenyard::detail::cuda::sm90
+
+template <class T>
+void tokenyard::detail::cuda::sm90_gemm(const Cuda& device, const GemmJob& job, Kernel) {
+  sm90::launch_gemm<T>(device, job);
+}

@@ -48,8 +48,9 @@ class Loader {
       }
     }
     send_ticket({{-1}, 0});
-    // The partner's last arrivals at this block's `empty` barriers may still be in flight. A cluster
-    // barrier does not wait for them, and one that lands after the block has left kills the context.
+    // The partner's last arrivals at this block's `empty` barriers may still be in flight. A
+    // cluster barrier does not wait for them, and one that lands after the block has left kills the
+    // context.
 #pragma unroll 1
     for (int i = 1; i < turn_.kRing; ++i, turn_.advance()) turn_.await_empty();
     await_copies<0>();
@@ -109,10 +110,10 @@ class Loader {
 
   __device__ __forceinline__ void load_rows(const GemmTile& tile) {
     const int steps =
-        (job_.depth() + kPanel - 1) / kPanel + (job_.low_depth() + kPanel - 1) / kPanel;
+        (job_.size_k() + kPanel - 1) / kPanel + (job_.low_size_k() + kPanel - 1) / kPanel;
     const int panels = (tile.end - tile.begin + kPanel - 1) / kPanel;  // of A, that have rows
     const int32_t output = TileOutputs(job_, tile).at(warp_ * kPanel);
-    if (kIsPacked && job_.depth() > 0) codes_.prefetch_scales(tile.expert, output);
+    if (kIsPacked && job_.size_k() > 0) codes_.prefetch_scales(tile.expert, output);
     const int first_row = thread() / 8;
     const int col = thread() % 8 * kPerVector;
     const uint32_t place = swizzled(first_row, thread() % 8);
@@ -125,38 +126,38 @@ class Loader {
       tokens[i] = row < tile.end ? job_.schedule.tokens[row] : -1;
     }
     const T* column = row_of<T>(job_.rows, 0) + col;
-    const auto corner_of_b = [&](int32_t depth) {
-      return kAcrossB ? Corner{output, depth, tile.expert} : Corner{depth, output, tile.expert};
+    const auto corner_of_b = [&](int32_t first_k) {
+      return kAcrossB ? Corner{output, first_k, tile.expert} : Corner{first_k, output, tile.expert};
     };
     // The warps that have no panel of B to ask for in a pair take those of A.
-    const auto load_a = [&](const CUtensorMap& map, int32_t depth) {
+    const auto load_a = [&](const CUtensorMap& map, int32_t first_k) {
       if (warp_ % 2 != blockIdx.x % 2 && warp_ / 2 < panels && elect()) {
         load_box(turn_.a() + warp_ / 2 * kPanelBytes, map,
-                 {depth, tile.begin + warp_ / 2 * kPanel, 0}, turn_.full());
+                 {first_k, tile.begin + warp_ / 2 * kPanel, 0}, turn_.full());
       }
     };
 
     begin_tile(tile, steps);
 #pragma unroll 1
-    for (int32_t depth = 0; depth < job_.depth(); depth += kPanel, column += kPanel) {
+    for (int32_t first_k = 0; first_k < job_.size_k(); first_k += kPanel, column += kPanel) {
       begin_step();
-      kIsPacked ? codes_.load_ahead(tile.expert, output, depth)
-                : load_b(maps_.b, corner_of_b(depth));
-      if (!kGathers) load_a(maps_.rows, depth);
+      kIsPacked ? codes_.load_ahead(tile.expert, output, first_k)
+                : load_b(maps_.b, corner_of_b(first_k));
+      if (!kGathers) load_a(maps_.rows, first_k);
 #pragma unroll
       for (int i = 0; kGathers && i < kGathered; ++i) {
         if (i == kGathered / 2 && panels < 2) break;
         gather(turn_.a() + place + 16 * i * kRowBytes, column,
                kIsPacked ? shuffle(tokens[0], lane() / 8 * 8 + i) : tokens[i],
-               depth + col < job_.depth());
+               first_k + col < job_.size_k());
       }
       end_stage((kIsPacked ? 0 : kBytesOfB) + (kGathers ? 0 : panels * kPanelBytes));
     }
 #pragma unroll 1
-    for (int32_t depth = 0; depth < job_.low_depth(); depth += kPanel) {
+    for (int32_t first_k = 0; first_k < job_.low_size_k(); first_k += kPanel) {
       begin_step();
-      load_b(maps_.low_b, corner_of_b(depth));
-      load_a(maps_.low_rows, depth);
+      load_b(maps_.low_b, corner_of_b(first_k));
+      load_a(maps_.low_rows, first_k);
       end_stage(kBytesOfB + panels * kPanelBytes);
     }
     if constexpr (kEpilogue == Epilogue::kActivateBackward) load_pre(tile, panels);

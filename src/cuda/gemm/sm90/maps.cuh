@@ -63,7 +63,8 @@ inline CUtensorMap map_like_pre(const GemmJob& job, ConstMatrix matrix, int box_
 inline CUtensorMap map_of_weight(const Linear& linear, int32_t experts) {
   const Packed& packed = linear.packed;
   if (!packed.is_present) return map_of(linear.weight, kPanel, experts, linear.expert_stride);
-  return map_of(packed.codes, kPanel, experts, packed.expert_stride, kPanel * packed.bits / 8);
+  return map_of(packed.codes, kPanel, experts, packed.expert_stride,
+                kPanel / packed.codes_per_byte);
 }
 
 inline Maps maps_of(const GemmJob& job) {

@@ -96,7 +96,7 @@ class Multiplier {
   template <class Visit>
   __device__ __forceinline__ void with_decoder(const GemmTile& tile, Visit visit) {
     if constexpr (kIsPacked) {
-      const int steps = (job_.depth() + kPanel - 1) / kPanel;
+      const int steps = (job_.size_k() + kPanel - 1) / kPanel;
       visit_format(job_.linear.packed.format, [&](auto format) {
         PanelDecoder<T, decltype(format), kAcrossB> decoder(job_, tile, code_turn_,
                                                             4 * group_ + warp_);

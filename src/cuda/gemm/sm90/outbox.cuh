@@ -49,8 +49,9 @@ class Outbox {
     } else {
       const bool has_halves = job_.activation.layout == Activation::Layout::kHalves;
       const Corner at =
-          has_halves ? Corner{corner_.col + p % 2 * kPanel, corner_.row, p / 2}
-                     : Corner{corner_.col * job_.sums_per_column() + p * kPanel, corner_.row, 0};
+          has_halves
+              ? Corner{corner_.col + p % 2 * kPanel, corner_.row, p / 2}
+              : Corner{corner_.col * job_.accumulators_per_column() + p * kPanel, corner_.row, 0};
       send(Target<T>::like_pre(maps_.pre, job_.pre, job_), at, end_,
            [&](SharedAddress to) { visit_held(p, [&](const Patch& patch) { patch.store(to); }); });
     }

@@ -7,8 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/gemm/tile_order.h"
 #include "cuda/common/tuning.h"
+#include "cuda/gemm/tile_order.h"
 #include "cuda/ptx/hopper.cuh"
 
 namespace tokenyard::detail::cuda::sm90 {
@@ -150,8 +150,9 @@ struct TileOutputs {
   int32_t second_half = kTileSums / 2;
 
   __device__ TileOutputs(const GemmJob& job, const GemmTile& tile)
-      : first(tile.col * job.sums_per_column()) {
-    if (job.sums_per_column() == 2 && job.activation.layout == Activation::Layout::kHalves) {
+      : first(tile.col * job.accumulators_per_column()) {
+    if (job.accumulators_per_column() == 2 &&
+        job.activation.layout == Activation::Layout::kHalves) {
       first = tile.col;
       second_half = job.width();
     }

@@ -11,7 +11,7 @@
 namespace tokenyard::detail::cuda {
 
 constexpr int kGroupingThreads = 1024;
-constexpr int64_t kGroupWords = sizeof(Group) / sizeof(int32_t);
+constexpr int64_t kGroupWords = sizeof(SlotGroup) / sizeof(int32_t);
 
 /// Up to this many experts are counted in shared memory.
 constexpr int kSharedCounts = 1024;
@@ -53,14 +53,14 @@ __device__ __forceinline__ void list_in_block(const StreamJob& job) {
     const int32_t expert = expert_of(slot);
     if (expert < 0) return;
     const int32_t rank = job.rows[slot];
-    Group& group = job.groups[counts[expert] + rank / kGroupSlots];
+    SlotGroup& group = job.groups[counts[expert] + rank / kGroupSlots];
     group.slots[rank % kGroupSlots] = job.rows[slot] = slot;
     if (rank % kGroupSlots == 0) group.expert = expert;
   });
 }
 
 /// With at most 32 slots, one warp finds the group that `slot` leads faster than a launch would.
-__device__ inline void find_group(const StreamJob& job, int32_t slot, Group& group) {
+__device__ inline void find_group(const StreamJob& job, int32_t slot, SlotGroup& group) {
   const int lane = static_cast<int>(threadIdx.x);
   const int32_t own = lane < job.num_slots() ? job.expert(lane) : -1;
   const int32_t expert = shuffle(own, slot);

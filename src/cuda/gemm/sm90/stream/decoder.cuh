@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "cuda/formats/decode.cuh"
+#include "cuda/formats/dequantize.cuh"
 #include "cuda/gemm/quick_math.cuh"
 #include "cuda/gemm/sm90/stream/reorder.cuh"
 #include "cuda/gemm/sm90/stream/ring.cuh"
@@ -43,7 +43,7 @@ class Decoder {
   /// For each group, two members' sums of the lane's first row, and then of its second.
   using Sums = float[kTeamSlots / 2];
   using Codes = RunCodes<Format>;
-  using Runs = RunDecoder<T, Format, 2, Pairing::kFourApart>;
+  using Runs = RunDequantizer<T, Format, 2, Pairing::kFourApart>;
   using Weights = uint4[kStageDepth / 16];
   static constexpr int kHalf = kOutputs / 2;
 
@@ -115,7 +115,7 @@ class Decoder {
   /// Warps may decode in different ways, so the products must stay outside.
   __device__ __forceinline__ static void decode(const Runs& runs, const Codes (&codes)[2],
                                                 Weights& weights) {
-    runs.with_decode([&](auto decode_run) {
+    runs.with_dequantizer([&](auto decode_run) {
       uint4 upper[kRun / 8];
       decode_run(0, codes[0], [&](int v, uint4 vector) { upper[v] = vector; });
       decode_run(1, codes[1], [&](int v, uint4 lower) {

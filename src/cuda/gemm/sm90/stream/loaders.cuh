@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "cuda/common/scalars.cuh"
-#include "cuda/formats/decode.cuh"
+#include "cuda/formats/dequantize.cuh"
 #include "cuda/gemm/sm90/stream/ring.cuh"
 
 namespace tokenyard::detail::cuda::sm90::stream {
@@ -83,7 +83,7 @@ class Leader {
   /// ends in the stage's new use, or -1.
   __device__ __forceinline__ void report_finished(int32_t team) {
     if (static_cast<uint32_t>(lane()) != stage_.slot()) return;
-    if (ending_ >= 0) publish(job_.wide.finished + ending_, OutputRun(job_, kOutputs, 0).width);
+    if (ending_ >= 0) publish(job_.wide.finished + ending_, job_.tile(kOutputs, 0).size);
     ending_ = team;
   }
 

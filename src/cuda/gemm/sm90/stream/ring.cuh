@@ -45,9 +45,9 @@ class Lookup {
   __device__ __forceinline__ Lookup(const Launch& launch, uint32_t index) {
     if (index >= launch.most_pieces) return;
     team_ = static_cast<int32_t>(index / launch.tiles);
-    const Group* team = launch.job.groups + int64_t{team_} * kWideTeamGroups;
+    const SlotGroup* team = launch.job.groups + int64_t{team_} * kWideTeamGroups;
     expert_ = team->expert;
-    col_ = static_cast<int32_t>(OutputRun(launch.job, kOutputs, index % launch.tiles).first);
+    col_ = launch.job.tile(kOutputs, index % launch.tiles).first;
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       slots[i] = team[(lane() + i * kWarp) / kGroupSlots].slots[lane() % kGroupSlots];

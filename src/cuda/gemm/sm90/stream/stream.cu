@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 template <class T, class Format>
 void launch_wide_teams(const Cuda& device, const StreamJob& job) {
   const Packed& packed = job.linear.packed;
-  const int64_t tiles = OutputRun::count(job, kOutputs);
+  const int64_t tiles = job.count_tiles(kOutputs);
   const int64_t pieces = job.most_groups() / kWideTeamGroups * tiles;
   const Launch arguments{job, static_cast<uint32_t>(tiles), static_cast<uint32_t>(pieces),
                          static_cast<int32_t>(ceil_div(packed.cols, kStageDepth))};

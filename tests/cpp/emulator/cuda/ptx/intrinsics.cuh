@@ -27,14 +27,14 @@ inline void hold_in_l2(const void* address) { prefetch_to_l2(address); }
 
 inline int32_t peek(const int32_t* address) { return *address; }
 
-inline uint4 load_streaming(const uint4* address) { return *address; }
+inline uint4 load_non_temporal(const uint4* address) { return *address; }
 inline uint4 load_last_use(const uint4* address) { return *address; }
 template <class T>
 T load_global(const T* address) {
   return *address;
 }
 inline void store_held(float* address, float value) { *address = value; }
-inline void store_streaming(uint4* address, uint4 value) { *address = value; }
+inline void store_non_temporal(uint4* address, uint4 value) { *address = value; }
 
 inline uint32_t ballot(bool vote) {
   const emulator::WarpValues& votes = emulator::exchange(vote ? 1 : 0);
@@ -95,12 +95,12 @@ void multiply_fragments(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
   const emulator::WarpValues columns = gather(b0, b1);
   const uint32_t lane = threadIdx.x % 32;
   for (uint32_t i = 0; i < 4; ++i) {
-    constexpr int kDepth = 32 / sizeof(T);
-    T row[kDepth];
-    T column[kDepth];
+    constexpr int kTileK = 32 / sizeof(T);
+    T row[kTileK];
+    T column[kTileK];
     std::memcpy(row, &rows[i / 2][lane / 4 * 4], sizeof(row));
     std::memcpy(column, &columns[(lane % 4 * 2 + i % 2) * 4], sizeof(column));
-    for (int k = 0; k < kDepth; ++k) sums[i] += widen(row[k]) * widen(column[k]);
+    for (int k = 0; k < kTileK; ++k) sums[i] += widen(row[k]) * widen(column[k]);
   }
 }
 

@@ -1,0 +1,135 @@
+// This file chooses between streaming and GEMMs, and among the stream kernels.
+#include "core/choice/choice.h"
+
+#include <algorithm>
+
+#include "core/gemm/stream_job.h"
+
+namespace tokenyard::detail {
+namespace {
+
+// Streaming wins up to these many slots an expert, on average. docs/performance.md has the times.
+constexpr int64_t kStreamedOnGpu = 2;
+constexpr int64_t kStreamedPackedOnGpu = 20;
+constexpr int64_t kStreamedInWideTeams = 96;
+constexpr int64_t kStreamedOnCpu = 12;
+constexpr int64_t kStreamedBesideAmx = 5;
+constexpr int64_t kStreamedTransposedOnCpu = 8;
+/// One block, or one thread, groups all the slots.
+constexpr int64_t kMostStreamedSlots = 8192;
+/// Beyond this many slots an expert, many experts have several groups.
+constexpr int64_t kSlotsForTeams = 7;
+
+bool suits_wide_teams(const Layer& layer, const Machine& machine) {
+  const auto suits = [&](const Linear& linear) {
+    return linear.lora.a.rows == 0 &&
+           choose_gemm(linear, layer.num_experts, 0, 0, machine).kernel == Kernel::kSm90PackedGemm;
+  };
+  return suits(layer.up) && suits(layer.down);
+}
+
+int64_t streamed_per_expert(const Layer& layer, const Machine& machine) {
+  if (!machine.gpu) {
+    if (machine.has_amx && layer.dtype() == DType::kBFloat16) return kStreamedBesideAmx;
+    return layer.down.transposed ? kStreamedTransposedOnCpu : kStreamedOnCpu;
+  }
+  const auto is_slow = [](const Linear& of) { return of.packed.is_present && !has_fast_codes(of); };
+  if (layer.packed_values() == 0 || is_slow(layer.up) || is_slow(layer.down)) return kStreamedOnGpu;
+  return suits_wide_teams(layer, machine) ? kStreamedInWideTeams : kStreamedPackedOnGpu;
+}
+
+int32_t choose_team(const Layer& layer, int64_t num_slots, const Machine& machine) {
+  if (!machine.gpu || !has_fast_codes(layer.up) || !has_fast_codes(layer.down)) return 1;
+  if (suits_wide_teams(layer, machine)) {
+    // Wide teams do not split K. If they leave most of the GPU idle, they only beat GEMMs.
+    const int64_t tiles = ceil_div(std::min(layer.up.outputs(), layer.hidden()), kWideTeamOutputs);
+    const bool fills_gpu = 2 * tiles * layer.num_experts >= machine.gpu->multiprocessors;
+    if (num_slots >= (fills_gpu ? 1 : kStreamedPackedOnGpu) * layer.num_experts)
+      return kWideTeamGroups;
+  }
+  return num_slots > kSlotsForTeams * layer.num_experts ? kTeamGroups : 1;
+}
+
+Product stream_kernel(const Linear& linear, const ConstMatrix& in, int64_t width, int32_t team,
+                      const Machine& machine) {
+  if (!machine.gpu) return {Kernel::kCpuStream};
+  if (team == kWideTeamGroups) return {Kernel::kWideTeamStream};
+  if (!is_aligned(in)) return {Kernel::kPlainStream, "its inputs are not aligned to 16 bytes"};
+  if (has_fast_codes(linear)) return {team > 1 ? Kernel::kTeamStream : Kernel::kPackedStream};
+  if (linear.packed.is_present)
+    return {Kernel::kPlainStream, "it needs 16-bit tokens, and regular rows and blocks of codes"};
+  if (!is_aligned(linear.weight, linear.expert_stride) || (linear.transposed && width % 8 != 0))
+    return {Kernel::kPlainStream, "the weight's rows are not aligned to 16 bytes"};
+  if (in.dtype == DType::kFloat32)
+    return {linear.transposed ? Kernel::kPlainStream : Kernel::kFloatStream};
+  return {linear.transposed ? Kernel::kMnMajorStream : Kernel::kKMajorStream};
+}
+
+/// PyTorch's GEMM takes these in one launch. On data-centre Blackwell it is far faster than
+/// mma.sync.
+bool prefers_torch(const Layer& layer, const Machine& machine) {
+  const bool is_faster = machine.gpu && machine.gpu->capability / 10 == 10;
+  const auto is_plain = [](const Linear& of) {
+    return !of.packed.is_present && of.lora.a.rows == 0 && of.inputs() > 0 && of.inputs() % 8 == 0;
+  };
+  return machine.has_torch && machine.gemm != GemmOverride::kPortable &&
+         (is_faster || machine.gemm == GemmOverride::kTorch) && layer.dtype() == DType::kBFloat16 &&
+         layer.num_experts < 1024 && is_plain(layer.up) && is_plain(layer.down);
+}
+
+}  // namespace
+
+Choice choose_stream(const Layer& layer, const Batch& batch, const Machine& machine) {
+  const int32_t team = choose_team(layer, batch.num_slots(), machine);
+  const ConstMatrix activated(nullptr, layer.dtype(), 0, layer.width());
+  return {.path = Path::kStream,
+          .obstacle = {},
+          .up = stream_kernel(layer.up, batch.x, layer.width(), team, machine),
+          .down = stream_kernel(layer.down, activated, layer.hidden(), team, machine),
+          .team = team};
+}
+
+Choice choose(const Layer& layer, const Batch& batch, const Machine& machine) {
+  const int64_t most_slots =
+      layer.dtype() == DType::kFloat64
+          ? -1
+          : std::min(kMostStreamedSlots, streamed_per_expert(layer, machine) * layer.num_experts);
+  const std::string_view obstacle = batch.trains     ? "a gradient is wanted"
+                                    : !batch.has_ids ? "a plan was given, and no ids"
+                                    : most_slots < 0 ? "the dtype is float64"
+                                    : batch.num_slots() > most_slots
+                                        ? "the batch has too many slots"
+                                        : "";
+  const auto gemm = [&](const Linear& linear) {
+    return choose_gemm(linear, layer.num_experts, batch.num_rows(), layer.packed_values(), machine);
+  };
+  Choice choice = obstacle.empty()
+                      ? choose_stream(layer, batch, machine)
+                      : Choice{prefers_torch(layer, machine) ? Path::kTorchGemm : Path::kGemm,
+                               obstacle, gemm(layer.up), gemm(layer.down)};
+  choice.most_streamed_slots = most_slots;
+  return choice;
+}
+
+std::string_view name_of(Kernel kernel) {
+  // These are in the order of the enum.
+  constexpr std::array<std::string_view, static_cast<size_t>(Kernel::kWideTeamStream) + 1> kNames{
+      "CPU GEMM",
+      "Hopper GEMM",
+      "Hopper packed GEMM",
+      "portable GEMM",
+      "narrow portable GEMM",
+      "unaligned portable GEMM",
+      "CPU stream kernel",
+      "K-major stream kernel",
+      "MN-major stream kernel",
+      "float32 stream kernel",
+      "plain stream kernel",
+      "packed stream kernel",
+      "team stream kernel",
+      "wide-team stream kernel"};
+  static_assert(!kNames.back().empty());
+  return kNames.at(static_cast<size_t>(kernel));
+}
+
+}  // namespace tokenyard::detail

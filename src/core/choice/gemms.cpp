@@ -1,0 +1,114 @@
+// This file says what each GEMM kernel supports, and picks the quickest one that fits.
+#include <algorithm>
+
+#include "core/choice/choice.h"
+
+namespace tokenyard::detail {
+namespace {
+
+/// From this many rows an expert, dequantising for each tile costs more than doing it once.
+constexpr int64_t kRowsForDequantizingFirst = 768;
+/// Scratch holds an eighth of the packed values. A weight that has no other way gets at least this
+/// many, so that small experts do not take a launch each.
+constexpr int64_t kFewestDequantizedValues = 4 << 20;
+
+/// The absent matrix suits TMA too.
+bool suits_tma(const ConstMatrix& matrix, int64_t expert_stride = 0) {
+  constexpr int64_t kMostStride = int64_t{1} << 38;
+  return is_aligned(matrix, expert_stride) && matrix.stride >= matrix.cols &&
+         expert_stride < kMostStride;
+}
+
+std::string_view sm90_obstacle(const Machine& machine, DType dtype) {
+  if (!machine.gpu || !machine.gpu->runs_sm90_gemms) return "it needs Hopper, and a build for it";
+  if (machine.gemm == GemmOverride::kPortable) return "TOKENYARD_GEMM is portable";
+  return size_of(dtype) == 2 ? "" : "it needs float16 or bfloat16";
+}
+
+std::string_view sm90_obstacle(const Linear& linear, int32_t num_experts) {
+  const Packed& packed = linear.packed;
+  const int64_t stride = packed.is_present ? packed.expert_stride : linear.expert_stride;
+  if (stride == 0 && num_experts > 1) return "TMA cannot give all experts the same weight";
+  return suits_tma(packed.is_present ? packed.codes : linear.weight, stride)
+             ? ""
+             : "the weight's rows are not aligned to 16 bytes";
+}
+
+bool sm90_takes_operands(const GemmJob& job) {
+  return job.rows.rows > 0 && job.rows.cols > 0 && job.schedule.num_rows > 0 &&
+         job.width() % 8 == 0 && job.gathers == (job.epilogue != Epilogue::kLinear) &&
+         is_aligned(job.linear.bias) &&
+         (job.gathers ? is_aligned(job.rows) : suits_tma(job.rows)) && suits_tma(job.right) &&
+         suits_tma(job.low_rows) &&
+         suits_tma(job.low_linear.weight, job.low_linear.expert_stride) &&
+         suits_tma(job.out, job.out_stride) && suits_tma(job.pre) && suits_tma(job.grad_pre);
+}
+
+bool portable_takes_vectors(const GemmJob& job) {
+  const auto has_vectors = [](const Linear& linear) {
+    return linear.packed.is_present || is_aligned(linear.weight, linear.expert_stride);
+  };
+  // A transposed weight's ups start in the middle of its rows.
+  const bool splits_rows =
+      job.linear.transposed && job.outputs_of(0, 0).layout == Activation::Layout::kHalves;
+  return job.dtype() != DType::kFloat64 && is_aligned(job.rows) && is_aligned(job.right) &&
+         is_aligned(job.low_rows) && has_vectors(job.linear) && has_vectors(job.low_linear) &&
+         (!splits_rows || job.width() * size_of(job.dtype()) % 16 == 0);
+}
+
+/// This is the quickest kernel that a weight allows. An absent weight allows any.
+Product for_weight(const Linear& linear, int32_t num_experts, DType dtype, const Machine& machine) {
+  if (!machine.gpu) return {Kernel::kCpuGemm};
+  std::string_view obstacle = sm90_obstacle(machine, dtype);
+  if (obstacle.empty() && linear.outputs() > 0) obstacle = sm90_obstacle(linear, num_experts);
+  if (!obstacle.empty()) return {Kernel::kPortableGemm, obstacle};
+  return {linear.packed.is_present ? Kernel::kSm90PackedGemm : Kernel::kSm90Gemm};
+}
+
+}  // namespace
+
+bool is_aligned(const ConstMatrix& matrix, int64_t expert_stride) {
+  if (matrix.stride > INT32_MAX / size_of(matrix.dtype)) return false;
+  const auto lengths = static_cast<uintptr_t>(matrix.cols | matrix.stride | expert_stride);
+  return (reinterpret_cast<uintptr_t>(matrix.data) | lengths * size_of(matrix.dtype)) % 16 == 0;
+}
+
+bool has_fast_codes(const Linear& linear) {
+  return linear.packed.is_regular && size_of(linear.weight.dtype) == 2;
+}
+
+Product choose_gemm(const Linear& linear, int32_t num_experts, int64_t num_rows,
+                    int64_t packed_values, const Machine& machine) {
+  const DType dtype = linear.weight.dtype;
+  const Product direct = for_weight(linear, num_experts, dtype, machine);
+  const int64_t values = linear.packed.values();
+  if (values == 0) return direct;
+  const bool must = !(machine.gpu ? has_fast_codes(linear) : linear.packed.is_regular);
+  const bool pays = machine.gpu && num_rows >= kRowsForDequantizingFirst * num_experts &&
+                    sm90_obstacle(linear, num_experts).empty();
+  const int64_t room =
+      std::max({packed_values / 8, must ? values : 0, must ? kFewestDequantizedValues : 0});
+  if (!(must || pays) || room < values) return direct;
+  Product dense = for_weight(linear.dequantized(nullptr), num_experts, dtype, machine);
+  dense.dequantized_experts = static_cast<int32_t>(std::min<int64_t>(room / values, num_experts));
+  return dense;
+}
+
+Product choose_gemm(const GemmJob& job, const Machine& machine) {
+  const Product best = for_weight(job.linear, job.schedule.num_experts, job.dtype(), machine);
+  if (!machine.gpu) return best;
+  if (!portable_takes_vectors(job)) {
+    return {Kernel::kUnalignedGemm, job.dtype() == DType::kFloat64
+                                        ? "it needs a narrower dtype than float64"
+                                        : "an operand's rows are not aligned to 16 bytes"};
+  }
+  const bool is_plain =
+      job.epilogue == Epilogue::kLinear || job.epilogue == Epilogue::kWeightGradient;
+  if (is_plain && job.width() <= kNarrowColumns && size_of(job.dtype()) == 2 &&
+      !job.linear.packed.is_present)
+    return {Kernel::kNarrowGemm};
+  if (best.kernel == Kernel::kPortableGemm || sm90_takes_operands(job)) return best;
+  return {Kernel::kPortableGemm, "an operand is empty, or TMA cannot stride through it"};
+}
+
+}  // namespace tokenyard::detail

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace tokenyard::detail {
+
+enum class Kernel : uint8_t {
+  kCpuGemm,
+  kSm90Gemm,
+  kSm90PackedGemm,
+  kPortableGemm,
+  kNarrowGemm,
+  kUnalignedGemm,
+  kCpuStream,
+  kKMajorStream,
+  kMnMajorStream,
+  kFloatStream,
+  kPlainStream,
+  kPackedStream,
+  kTeamStream,
+  kWideTeamStream,
+};
+
+/// A job of at most this many columns is like a LoRA's, whose time is that of reading its rows.
+constexpr int kNarrowColumns = 64;
+
+std::string_view name_of(Kernel kernel);
+
+/// A launcher calls this for a form that it lacks, which would otherwise leave its output
+/// unwritten.
+[[noreturn]] inline void lacks_form(Kernel kernel) {
+  throw std::logic_error("tokenyard: the " + std::string(name_of(kernel)) + " lacks this form");
+}
+
+}  // namespace tokenyard::detail

@@ -1,0 +1,94 @@
+#include "core/experts/gemms.h"
+
+namespace tokenyard::detail {
+
+Gemms::Gemms(Arena& arena, const Launcher& launcher, int64_t num_rows, int64_t num_experts,
+             DType dtype, int64_t dequantized_values)
+    : launch(launcher),
+      tiles(arena, num_rows, num_experts, dtype),
+      dequantized_(arena.matrix(dtype, 1, dequantized_values)),
+      part_(tiles) {
+  part_.num_tiles = arena.take<int32_t>(1);
+  part_.tiles = arena.take<Segment>(dequantized_values > 0 ? tiles.most_tiles : 0);
+}
+
+Gemms::Gemms(Arena& arena, const LayerCall& call)
+    : Gemms(arena, call.launch, call.batch.num_rows(), call.layer.num_experts, call.layer.dtype(),
+            greater(call.choice.up.dequantized_experts * call.layer.up.packed.values(),
+                    call.choice.down.dequantized_experts * call.layer.down.packed.values())) {}
+
+void Gemms::schedule(const RowMap& row_map, const Plan& plan,
+                     const std::optional<ConstMatrix>& weights, bool has_weight_gradients) const {
+  const ScheduleJob job{row_map,
+                        plan.offsets.data(),
+                        weights.value_or(ConstMatrix()),
+                        weights.has_value(),
+                        dequantized_.dtype,
+                        has_weight_gradients,
+                        tiles};
+  launch("schedule", [&](const auto& on) { backend::schedule(on, job); });
+}
+
+void Gemms::launch_gemm(std::string_view name, const GemmJob& job) const {
+  const Product product = choose_gemm(job, launch.machine);
+  launch(name, [&](const auto& on) { backend::gemm(on, job, product.kernel); }, &product);
+}
+
+void Gemms::run(std::string_view name, GemmJob job, const Product& product, bool by_token) const {
+  job.schedule = tiles;
+  if (!by_token) job.schedule.tokens = tiles.own_rows;
+  const bool is_for_weights = job.epilogue == Epilogue::kWeightGradient;
+  if (job.width() == 0 || (is_for_weights ? job.rows.cols : tiles.num_rows) == 0) return;
+  // A product that reads no weight needs no kernel for its codes.
+  if (job.size_k() == 0 && job.linear.packed.is_present)
+    job.linear = job.linear.dequantized(job.rows.data);
+  if (product.dequantized_experts == 0 || !job.linear.packed.is_present)
+    return launch_gemm(name, job);
+
+  const Packed& packed = job.linear.packed;
+  const int64_t parts = ceil_div(tiles.num_experts, product.dequantized_experts);
+  for (int64_t i = 0; i < parts; ++i) {
+    const auto first = static_cast<int32_t>(tiles.num_experts * i / parts);
+    const auto skip = [&](ConstMatrix& matrix, int64_t expert_stride) {
+      if (matrix.data != nullptr) matrix.data = address_of(matrix, 0, first * expert_stride);
+    };
+    GemmJob part = job;
+    part.schedule = part_;
+    part.schedule.num_experts = static_cast<int32_t>(tiles.num_experts * (i + 1) / parts) - first;
+    part.linear = job.linear.dequantized(dequantized_.data);
+    skip(part.linear.bias, part.linear.bias.stride);
+    skip(part.low_linear.weight, part.low_linear.expert_stride);
+    const Matrix out(dequantized_.data, dequantized_.dtype,
+                     int64_t{part.schedule.num_experts} * packed.rows, packed.cols);
+    launch(has_fast_codes(job.linear)
+               ? "dequantise some experts, as there are many rows"
+               : "dequantise some experts, as no GEMM reads these codes in this dtype",
+           [&](const auto& on) {
+             backend::dequantize(on, {packed, out, first, tiles, part.schedule});
+           });
+    launch_gemm(name, part);
+  }
+}
+
+void Gemms::weight_gradient(const Linear& linear, const LinearGradients& out,
+                            const ConstMatrix& gathered, bool gathers_inputs,
+                            const ConstMatrix& other) const {
+  if (!out.weight) return;
+  run("weight's gradient", {.epilogue = Epilogue::kWeightGradient,
+                            .rows = gathered,
+                            .gathers = true,
+                            .linear = {.allows_tf32 = linear.allows_tf32},
+                            .out = *out.weight,
+                            .right = other,
+                            .out_stride = out.expert_stride,
+                            .transposes_out = gathers_inputs != linear.transposed});
+}
+
+void Gemms::bias_gradient(const LinearGradients& out, const Operand& grad, bool is_weighted,
+                          const Matrix& sums) const {
+  if (!out.bias || grad.rows.cols == 0) return;
+  const SegmentSumsJob job{tiles, grad.rows, grad.gathers, is_weighted, sums, *out.bias};
+  launch("bias's gradient", [&](const auto& on) { backend::segment_sums(on, job); });
+}
+
+}  // namespace tokenyard::detail

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/formats/packed.h"
+#include "cpu/runtime/isa.h"
+
+namespace tokenyard::detail::cpu {
+
+/// Reads one expert of a packed weight.
+class Dequantizer {
+ public:
+  Dequantizer(const Isa& isa, const Packed& packed, int64_t expert);
+
+  /// Some values of one row, rounded to `dtype` as its products take them. It is not float64.
+  void dequantize(int32_t row, int32_t col, int count, DType dtype, void* out) const;
+
+  /// Only for a regular weight.
+  [[nodiscard]] const simd::PackedArgs& args() const { return args_; }
+
+ private:
+  const Isa& isa_;
+  const Packed& packed_;
+  int64_t expert_;
+  simd::PackedArgs args_;
+};
+
+}  // namespace tokenyard::detail::cpu
