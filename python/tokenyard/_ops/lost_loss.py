@@ -5,13 +5,12 @@ tensors that the function returns are joined to the graph afterwards. A loss tha
 way, as in a list or a nested tuple, would silently act as a constant.
 """
 
+from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
-
-from tokenyard._runtime.operator import constant_when_compiled
 
 
 class _RefuseBackward(torch.autograd.Function):
@@ -30,10 +29,14 @@ class _RefuseBackward(torch.autograd.Function):
         )
 
 
-@constant_when_compiled
-def _is_inside_function() -> bool:
-    """`torch.no_grad` leaves forward-mode gradients on, but an `autograd.Function` does not."""
-    return not torch._C._is_fwd_grad_enabled()
+# `torch.no_grad` leaves forward-mode gradients on, but an `autograd.Function` does not. Dynamo
+# cannot trace the call that tells, but it reads a module's attribute and guards on the value.
+_modes: Any = ModuleType("modes")
+_modes.__getattr__ = lambda name: (
+    not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    if name == "in_function"
+    else getattr(object(), name)
+)
 
 
 class _LostLoss(Tensor):
@@ -52,8 +55,6 @@ class _LostLoss(Tensor):
 
 @_disable_dynamo
 def _with_refusal(loss: Tensor) -> Tensor:
-    if torch.is_inference_mode_enabled():
-        return loss
     with torch.enable_grad(), torch._C.DisableTorchFunctionSubclass():
         refusing: Tensor = _RefuseBackward.apply(loss.detach().requires_grad_())
         refusing.__class__ = _LostLoss
@@ -62,4 +63,4 @@ def _with_refusal(loss: Tensor) -> Tensor:
 
 def guarded(loss: Tensor) -> Tensor:
     """Returns the loss as it is, unless an `autograd.Function` is keeping it from the graph."""
-    return _with_refusal(loss) if not torch.is_grad_enabled() and _is_inside_function() else loss
+    return _with_refusal(loss) if not torch.is_grad_enabled() and _modes.in_function else loss

@@ -73,3 +73,12 @@ def test_misuse_is_named():
         ty.balance_loss(torch.ones(2, 4), torch.ones(3))
     with pytest.raises(ValueError, match=r"mask has shape \[2, 4\]"):
         ty.z_loss(torch.ones(2, 4), mask=torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_loss_compiles_to_one_graph_without_gradients(mode):
+    logits = torch.randn(5, 4)
+    with mode():
+        assert_close(
+            torch.compile(ty.z_loss, fullgraph=True, backend="eager")(logits), ty.z_loss(logits)
+        )
