@@ -2,8 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 # One architecture builds several times faster than a release's four.
-export CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo native || echo 90)
+export CUDAARCHS ?= $(if $(HAS_GPU),native,90)
+PACKAGE_BUILD = build/python
 BOUNDED_WAITS ?= ON
 export TOKENYARD_CHECK_PTXAS ?= OFF
 
@@ -15,7 +17,12 @@ CPP_FILES = $(shell find include src tests benchmarks examples \
 
 .PHONY: demo test test-python test-cpp test-other-cpus test-oldest-nvcc test-package soak dist bench bench-cpp lint format build peers cpp clean
 
+ifndef HAS_GPU
+demo: export TOKENYARD_CUDA = OFF
+demo: PACKAGE_BUILD = build/cpu-only
+endif
 demo: build
+	$(if $(HAS_GPU),,@echo "There is no GPU here, so this build leaves CUDA out. 'make build' includes it.")
 	python examples/round_trip.py
 
 test: test-cpp test-python
@@ -78,7 +85,7 @@ format: $(VENV)/has-lint
 	@clang-format -i $(CPP_FILES)
 
 build: $(VENV)/has-tools $(VENV)/has-build
-	$(PIP) install --no-build-isolation --editable . -Cbuild-dir=build/python \
+	$(PIP) install --no-build-isolation --editable . -Cbuild-dir=$(PACKAGE_BUILD) \
 		-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 
 peers: build/peers/complete

@@ -1,8 +1,6 @@
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS core/*.cpp cpu/*.cpp)
 list(FILTER host_sources EXCLUDE REGEX "/cpu/(simd/[^/]*|runtime/threads.cpp)$")
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS cuda/*.cu)
-file(GLOB_RECURSE sm90_sources CONFIGURE_DEPENDS cuda/gemm/sm90/*.cu)
-list(FILTER kernel_sources EXCLUDE REGEX /gemm/sm90/)
 
 # The big kernels are templates, and each instance gets a source file of its own.
 set(format_list ${CMAKE_CURRENT_SOURCE_DIR}/core/formats/list.h)
@@ -30,7 +28,8 @@ endfunction()
 add_instances(kernel_sources portable/kernel.cuh portable_gemm GemmJob BFloat16 Half float double)
 add_instances(kernel_sources stream/kernel.cuh dense_stream StreamJob BFloat16 Half float)
 add_instances(kernel_sources stream/kernel.cuh packed_stream StreamJob ${packed_instances})
-add_instances(sm90_sources sm90/kernel.cuh sm90_gemm GemmJob BFloat16 Half)
+add_instances(sm90_sources sm90/dense/kernel.cuh sm90_gemm GemmJob BFloat16 Half)
+add_instances(sm90_sources sm90/packed/kernel.cuh sm90_packed_gemm GemmJob ${packed_instances})
 set(kernel_sources ${kernel_sources} PARENT_SCOPE)
 
 # Everything but the CUDA back end. The tests link it with an emulated one too.
@@ -108,8 +107,7 @@ if(TOKENYARD_HAS_CUDA)
     endif()
     target_sources(tokenyard PRIVATE $<TARGET_OBJECTS:tokenyard_sm90>)
   endif()
-  set_source_files_properties(cuda/gemm/gemm.cu cuda/gemm/stream/stream.cu
-    cuda/runtime/device_info.cpp PROPERTIES
+  set_source_files_properties(cuda/gemm/gemm.cu cuda/runtime/device_info.cpp PROPERTIES
     COMPILE_DEFINITIONS TOKENYARD_HAS_SM90=$<TARGET_EXISTS:tokenyard_sm90>)
   list(JOIN architectures "," architectures)
 else()

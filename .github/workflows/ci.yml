@@ -16,17 +16,15 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint test test-other-cpus, test-package]
+        command: [.ci/run, make test-package]
     steps:
       - uses: actions/checkout@v4
       - name: Make room for torch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
-      - name: Install the system packages
+      - uses: mamba-org/setup-micromamba@v2
+      - name: Install nvcc 13
         run: |
-          sudo apt-get update
-          sudo apt-get install -y python3-venv nvidia-cuda-toolkit g++-12 qemu-user \
-            g++-aarch64-linux-gnu googletest libgmock-dev libbenchmark-dev
-      - run: make ${{ matrix.targets }}
-        env:
-          CXX: g++-12
-          CUDAHOSTCXX: g++-12
+          micromamba create --yes --prefix "$HOME/cuda" --channel conda-forge \
+            cuda-nvcc-impl=13.0 cuda-cudart-dev=13.0 cuda-cudart-static=13.0 libcurand-dev
+          echo "$HOME/cuda/targets/x86_64-linux/bin" >>"$GITHUB_PATH"
+      - run: ${{ matrix.command }}

@@ -5,7 +5,8 @@
 
 namespace tokenyard {
 
-/// What an expert does between its two matrices. Gated: kind(gate) * (up + up_offset).
+/// An expert applies this between its two matrices. With a gate, it is kind(gate) * (up +
+/// up_offset).
 struct Activation {
   enum class Kind : uint8_t { kSilu, kGelu, kGeluTanh, kRelu, kRelu2 };
   enum class Layout : uint8_t {
@@ -16,9 +17,9 @@ struct Activation {
 
   Kind kind = Kind::kSilu;
   Layout layout = Layout::kHalves;
-  /// Makes silu g * sigmoid(alpha * g). The other kinds do not use it.
+  /// This makes silu g * sigmoid(alpha * g). The other kinds do not use it.
   double alpha = 1;
-  /// First clamps gate <= limit and |up| <= limit.
+  /// This first clamps gate <= limit and |up| <= limit.
   double limit = std::numeric_limits<double>::infinity();
   double up_offset = 0;
 };

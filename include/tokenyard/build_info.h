@@ -6,12 +6,12 @@ namespace tokenyard {
 
 struct BuildInfo {
   std::string_view version;
-  /// Compute capabilities joined by commas, such as "80,90". Empty in a CPU-only build.
+  /// These are compute capabilities joined by commas, such as "80,90". A CPU-only build has none.
   std::string_view cuda_architectures;
-  /// The instruction set that the CPU kernels use: "baseline", "avx2", "avx512", "avx512_bf16",
-  /// "amx" or "neon".
+  /// The CPU kernels use this instruction set: "baseline", "avx2", "avx512", "avx512_bf16", "amx"
+  /// or "neon".
   std::string_view cpu_isa;
-  /// TOKENYARD_GEMM: "auto", "portable" or "torch".
+  /// This is TOKENYARD_GEMM: "auto", "portable" or "torch".
   std::string_view gemm = "auto";
 };
 

@@ -1,4 +1,4 @@
-// The whole expert layer for a few tokens, as when a model generates text.
+// This is the whole expert layer for a few tokens, as when a model generates text.
 #pragma once
 
 #include <cstddef>
@@ -12,14 +12,14 @@
 
 namespace tokenyard {
 
-/// Whether `decode` takes this batch, and is quicker for it than a plan and `expert_mlp`.
+/// This says whether `decode` takes this batch, and is quicker for it than a plan and `expert_mlp`.
 bool prefers_decode(const Device& device, int64_t num_tokens, int64_t k, const Experts& experts);
 
-/// The scratch that `decode` needs for these shapes on this device.
+/// This is the scratch that `decode` needs for these shapes on this device.
 size_t decode_scratch_bytes(const Device& device, int64_t num_tokens, int64_t k,
                             const Experts& experts);
 
-/// out[t] = the sum over j of weights[t, j] * down_e(activation(up_e(x[t]))), plus add[t], where
+/// out[t] gets the sum over j of weights[t, j] * down_e(activation(up_e(x[t]))), plus add[t], where
 /// e = expert_ids[t, j]. An id outside [0, experts.count) is skipped.
 ///
 /// Several slots of an expert share one read of its weights. The dtype is float16, bfloat16 or

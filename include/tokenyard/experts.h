@@ -1,7 +1,7 @@
-// The expert layer for any batch, forward and backward, and the grouped linear layer by itself.
+// These run the expert layer and the grouped linear layer for any batch, forward and backward.
 //
-// These read `rows`, `sources` and `offsets` of a plan. Products are summed in float32 (float64
-// for float64), in an order that depends on neither the batch nor the thread count.
+// They read `rows`, `sources` and `offsets` of a plan. Products are summed in float32 (float64 for
+// float64), in an order that depends on neither the batch nor the thread count.
 #pragma once
 
 #include <cstddef>
@@ -18,21 +18,21 @@
 
 namespace tokenyard {
 
-/// One linear layer of every expert.
+/// This is one linear layer of every expert.
 struct ExpertLinear {
-  /// Expert 0's weight: [out, in], or [in, out] if `transposed`.
+  /// This is expert 0's weight: [out, in], or [in, out] if `transposed`.
   ConstMatrix weight;
-  /// Elements from one expert's weight to the next.
+  /// This counts the elements from one expert's weight to the next.
   int64_t expert_stride = kDense;
   bool transposed = false;
-  /// [E, out]
+  /// This is [E, out].
   std::optional<ConstMatrix> bias = std::nullopt;
-  /// Lets a GPU round float32 factors to TF32, which has 10 bits of mantissa.
+  /// This lets a GPU round float32 factors to TF32, which has 10 bits of mantissa.
   bool allow_tf32 = false;
   /// If present, this is the weight, and it is frozen. `weight` then has null data, and gives only
   /// the shape [out, in] and the dtype, which is not float64.
   std::optional<QuantizedWeight> packed = std::nullopt;
-  /// For `expert_mlp` and `decode`. `grouped_linear` refuses it.
+  /// `expert_mlp` and `decode` take this, and `grouped_linear` refuses it.
   std::optional<LoRA> lora = std::nullopt;
 };
 
@@ -45,10 +45,10 @@ struct Experts {
 };
 
 struct ExpertMlpOptions {
-  /// [T, H] floats that join the sum.
+  /// These [T, H] floats join the sum.
   std::optional<ConstMatrix> add = std::nullopt;
-  /// Where to keep what `expert_mlp_backward` needs: `expert_mlp_saved_bytes` of memory on the
-  /// device, 16-byte aligned. Its content is private. It does not change the result.
+  /// This keeps what `expert_mlp_backward` needs. It is `expert_mlp_saved_bytes` of memory on the
+  /// device, 16-byte aligned. Its content is private, and it does not change the result.
   std::optional<std::span<std::byte>> saved = std::nullopt;
 };
 
@@ -56,8 +56,8 @@ struct ExpertMlpOptions {
 size_t expert_mlp_scratch_bytes(const Device& device, int64_t num_rows, const Experts& experts);
 size_t expert_mlp_saved_bytes(int64_t num_rows, const Experts& experts);
 
-/// out[t] = the sum over j of weights[t, j] * down_e(activation(up_e(x[t]))), plus add[t], where e
-/// is the expert of slot (t, j). A token's result has the same bits in any batch.
+/// out[t] gets the sum over j of weights[t, j] * down_e(activation(up_e(x[t]))), plus add[t], where
+/// e is the expert of slot (t, j). A token's result has the same bits in any batch.
 void expert_mlp(const Device& device, ConstMatrix x, const Plan& plan, ConstMatrix weights,
                 const Experts& experts, Matrix out, Scratch scratch,
                 const ExpertMlpOptions& options = {});
@@ -73,23 +73,23 @@ void expert_mlp(const Device& device, ConstMatrix x, ConstMatrix expert_ids, Con
                 const Experts& experts, Matrix out, Scratch scratch,
                 std::optional<ConstMatrix> add = std::nullopt);
 
-/// Where an ExpertLinear's gradients go. One that is left out costs nothing. An expert without
-/// rows gets zeros.
+/// An ExpertLinear's gradients go here. One that is left out costs nothing. An expert without rows
+/// gets zeros.
 struct LinearGradients {
-  /// Expert 0's, shaped like its weight.
+  /// This is expert 0's, shaped like its weight.
   std::optional<Matrix> weight = std::nullopt;
-  /// Elements from one expert's to the next.
+  /// This counts the elements from one expert's to the next.
   int64_t expert_stride = kDense;
-  /// [E, out]
+  /// This is [E, out].
   std::optional<Matrix> bias = std::nullopt;
-  /// Shaped like the factors, in any float dtype. No two elements may share memory.
+  /// These are shaped like the factors, in any float dtype. No two elements may share memory.
   std::optional<Factor> lora_a = std::nullopt;
   std::optional<Factor> lora_b = std::nullopt;
 };
 
 struct ExpertGradients {
   std::optional<Matrix> x = std::nullopt;
-  /// Of any float dtype. It is 0 for a slot without a row.
+  /// This has any float dtype. It is 0 for a slot without a row.
   std::optional<Matrix> weights = std::nullopt;
   LinearGradients up = {};
   LinearGradients down = {};
@@ -98,23 +98,24 @@ struct ExpertGradients {
 size_t expert_mlp_backward_scratch_bytes(const Device& device, int64_t num_rows,
                                          const Experts& experts);
 
-/// The gradients of an `expert_mlp` call with these arguments, whose result has the gradient
-/// `grad`. That of `add` is `grad` itself. `saved` is not changed, so it may be used again.
+/// This writes the gradients of an `expert_mlp` call with these arguments, whose result has the
+/// gradient `grad`. That of `add` is `grad` itself. `saved` is not changed, so it may be used
+/// again.
 void expert_mlp_backward(const Device& device, ConstMatrix grad, ConstMatrix x, const Plan& plan,
                          ConstMatrix weights, const Experts& experts,
                          std::span<const std::byte> saved, const ExpertGradients& out,
                          Scratch scratch);
 
-/// Enough for `grouped_linear` and for its backward pass.
+/// This is enough for `grouped_linear` and for its backward pass.
 size_t grouped_linear_scratch_bytes(const Device& device, int64_t num_rows, int64_t num_experts,
                                     const ExpertLinear& linear);
 
-/// out[r] = linear_e(rows[r]) for each row r of expert e. Padding rows become zeros.
+/// This writes out[r] = linear_e(rows[r]) for each row r of expert e. Padding rows become zeros.
 void grouped_linear(const Device& device, ConstMatrix rows, const Plan& plan,
                     const ExpertLinear& linear, Matrix out, Scratch scratch);
 
-/// The gradients of `grouped_linear`. Padding rows of `grad` may hold anything, but those of `rows`
-/// must be finite, as the zeros of `dispatch` are.
+/// This writes the gradients of `grouped_linear`. Padding rows of `grad` may hold anything, but
+/// those of `rows` must be finite, as the zeros of `dispatch` are.
 void grouped_linear_backward(const Device& device, ConstMatrix grad, ConstMatrix rows,
                              const Plan& plan, const ExpertLinear& linear,
                              std::optional<Matrix> grad_rows, const LinearGradients& grad_linear,

@@ -1,4 +1,4 @@
-// Quantising tokens to FP8 on their way to the experts.
+// This quantises tokens to FP8 on their way to the experts.
 #pragma once
 
 #include <cstdint>
@@ -10,15 +10,16 @@
 namespace tokenyard {
 
 struct Fp8Options {
-  /// The columns that share a scale: 32 or 128. A row's last block may be short.
+  /// So many columns share a scale: 32 or 128. A row's last block may be short.
   int64_t block = 128;
-  /// Rounds each scale up to a power of two.
+  /// This rounds each scale up to a power of two.
   bool power_of_two = false;
 };
 
-/// `dispatch`, with each token quantised once. A block's scale is max(amax, 1e-4) / 448, and a code
-/// is x * (1 / scale) in float32, rounded to the nearest even e4m3 and saturated. Padding rows are
-/// those of a token of zeros. A NaN or infinity makes its own block's scale the same.
+/// This is `dispatch`, with each token quantised once. A block's scale is max(amax, 1e-4) / 448,
+/// and a code is x * (1 / scale) in float32, rounded to the nearest even e4m3 and saturated.
+/// Padding rows are those of a token of zeros. A NaN or infinity makes its own block's scale the
+/// same.
 ///
 /// `rows` is [R, H] of DType::kByte. `scales` is float32 [ceil(H / block), R]: a row's scales run
 /// down a column, as block-scaled GEMMs read them. All devices give the same codes.

@@ -1,4 +1,4 @@
-// Low-rank adapters of expert weights.
+// These describe low-rank adapters of expert weights.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace tokenyard {
 
-/// A matrix for each expert, of any float dtype. Strides are in elements, and may be any.
+/// This is a matrix for each expert, of any float dtype. Strides are in elements, and may be any.
 template <class Void>
 struct FactorView {
   Void* data = nullptr;

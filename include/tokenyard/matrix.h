@@ -1,4 +1,4 @@
-// Non-owning matrix views whose element type is known at run time.
+// These matrix views own nothing, and know their element type at run time.
 #pragma once
 
 #include <concepts>
@@ -26,7 +26,7 @@ struct MatrixView {
   constexpr MatrixView(Void* base, DType type, int64_t height, int64_t width, int64_t row_stride)
       : data(base), dtype(type), rows(height), cols(width), stride(row_stride) {}
 
-  /// A dense matrix.
+  /// This is a dense matrix.
   constexpr MatrixView(Void* base, DType type, int64_t height, int64_t width)
       : MatrixView(base, type, height, width, width) {}
 

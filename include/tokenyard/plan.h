@@ -1,4 +1,4 @@
-// The plan: which row of the expert-sorted buffer each (token, choice) slot gets, and back.
+// A plan says which row of the expert-sorted buffer each (token, choice) slot gets, and back.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@
 
 namespace tokenyard {
 
-/// The order in which an expert seats its slots, and so which ones a capacity drops.
+/// An expert gives rows to its slots in this order, which decides the ones that a capacity drops.
 enum class Priority : uint8_t {
   kToken,   ///< by token, then choice
   kChoice,  ///< by choice, then token
@@ -23,12 +23,13 @@ struct PlanOptions {
   Priority priority = Priority::kToken;
   /// Each expert's segment is padded at its end to a multiple of this.
   int64_t align = 1;
-  /// [T, k] floats. Under a capacity, each expert keeps its slots with the highest of these (ties
-  /// to the earlier slot, NaN last), and seats them in token order. `priority` must stay kToken.
+  /// These are [T, k] floats. Under a capacity, each expert keeps its slots with the highest of
+  /// these (ties to the earlier slot, NaN last), and lays them out in token order. `priority` must
+  /// stay kToken.
   std::optional<ConstMatrix> priorities = std::nullopt;
 };
 
-/// Views of the caller's memory. Slot `token * k + choice` is one choice of one token.
+/// These are views of the caller's memory. Slot `token * k + choice` is one choice of one token.
 /// dispatch and combine read only `rows` and `sources`.
 struct Plan {
   int64_t num_tokens = 0;
@@ -40,29 +41,30 @@ struct Plan {
   std::span<int32_t> demand = {};   ///< [E] slots that asked for the expert, before capacity
 };
 
-/// R, the length of the expert-sorted buffer. It depends on shapes alone.
+/// This is r, the length of the expert-sorted buffer. It depends on shapes alone.
 int64_t plan_num_rows(int64_t num_tokens, int64_t k, int64_t num_experts,
                       const PlanOptions& options = {});
 
-/// The scratch that `plan` needs for these shapes on this device.
+/// This is the scratch that `plan` needs for these shapes on this device.
 size_t plan_scratch_bytes(const Device& device, int64_t num_tokens, int64_t k, int64_t num_experts,
                           const PlanOptions& options = {});
 
-/// Fills all five arrays of `out` from `expert_ids` [T, k], int32 or int64. An id outside
-/// [0, num_experts) is skipped. The result is the same on every device and every run.
+/// This fills all five arrays of `out` from `expert_ids` [T, k], int32 or int64. An id outside [0,
+/// num_experts) is skipped. The result is the same on every device and every run.
 void plan(const Device& device, ConstMatrix expert_ids, int64_t num_experts, const Plan& out,
           Scratch scratch, const PlanOptions& options = {});
 
-/// R for `plan_from_mask`, which needs exactly one of `num_rows` and a capacity.
+/// This is r for `plan_from_mask`, which needs exactly one of `num_rows` and a capacity.
 int64_t plan_from_mask_num_rows(int64_t num_tokens, int64_t num_experts,
                                 std::optional<int64_t> num_rows, const PlanOptions& options = {});
 
-/// The scratch that `plan_from_mask` needs for these shapes on this device.
+/// This is the scratch that `plan_from_mask` needs for these shapes on this device.
 size_t plan_from_mask_scratch_bytes(const Device& device, int64_t num_tokens, int64_t num_experts,
                                     const PlanOptions& options = {});
 
-/// A plan with k = E, in which token t goes to expert e where `mask` [T, E], of any dtype, is
-/// nonzero. Without a capacity, R is the size of `out.sources`, and slots beyond it are dropped.
+/// This makes a plan with k = E, in which token t goes to expert e where `mask` [T, E], of any
+/// dtype, is nonzero. Without a capacity, R is the size of `out.sources`, and slots beyond it are
+/// dropped.
 void plan_from_mask(const Device& device, ConstMatrix mask, const Plan& out, Scratch scratch,
                     const PlanOptions& options = {});
 

@@ -1,4 +1,4 @@
-// Expert weights in 8 or 4 bits, laid out as checkpoints publish them.
+// These describe expert weights in 8 or 4 bits, laid out as checkpoints publish them.
 #pragma once
 
 #include <cstdint>
@@ -15,43 +15,43 @@ enum class WeightFormat : uint8_t {
   kInt4,   ///< (code - zero) times float scales
 };
 
-/// The outputs and inputs that share a scale. The last block each way may be short.
+/// So many outputs and inputs share a scale. The last block each way may be short.
 struct WeightBlock {
   int64_t outputs = 1;
   int64_t inputs = 32;
 };
 
-/// E matrices of [out, in]. A value is its code times its scale, rounded to float32 and then to the
-/// dtype in which it is used.
+/// These are e matrices of [out, in]. A value is its code times its scale, rounded to float32 and
+/// then to the dtype in which it is used.
 struct QuantizedWeight {
   WeightFormat format;
-  /// Expert 0's bytes: [out, in], or [out, in / 2] with the low nibble first.
+  /// These are expert 0's bytes: [out, in], or [out, in / 2] with the low nibble first.
   ConstMatrix codes;
-  /// Bytes from one expert's codes to the next.
+  /// This counts the bytes from one expert's codes to the next.
   int64_t expert_stride = kDense;
-  /// [E * blocks down, blocks across]. Bytes are e8m0: 2^(byte - 127), and NaN for 255.
+  /// These are [E * blocks down, blocks across]. Bytes are e8m0: 2^(byte - 127), and NaN for 255.
   ConstMatrix scales;
-  /// For int4, bytes with the shape and stride of `scales`, whose low nibbles are the zeros.
-  /// Without them every zero is 8.
+  /// For int4, these are bytes with the shape and stride of `scales`, whose low nibbles are the
+  /// zeros. Without them every zero is 8.
   std::optional<ConstMatrix> zeros = std::nullopt;
   WeightBlock block = {};
 };
 
 struct QuantizeOutputs {
-  /// [E * out, bytes of a row]
+  /// These are [E * out, bytes of a row].
   Matrix codes;
-  /// As in QuantizedWeight: float32 for fp8, bytes for mxfp4 and bfloat16 for int4.
+  /// These are as in QuantizedWeight: float32 for fp8, bytes for mxfp4 and bfloat16 for int4.
   Matrix scales;
-  /// For int4 alone, which needs them.
+  /// Only int4 has these, and it needs them.
   std::optional<Matrix> zeros = std::nullopt;
 };
 
-/// Gives each block of `weight`, [E * out, in], a scale that fits it, and each value its nearest
-/// code. A block with NaN or infinity gets a scale of NaN. All devices give the same bytes.
+/// This gives each block of `weight`, [E * out, in], a scale that fits it, and each value its
+/// nearest code. A block with NaN or infinity gets a scale of NaN. All devices give the same bytes.
 void quantize(const Device& device, ConstMatrix weight, int64_t num_experts, WeightFormat format,
               WeightBlock block, const QuantizeOutputs& out);
 
-/// Writes the values as [E * out, in] floats.
+/// This writes the values as [E * out, in] floats.
 void dequantize(const Device& device, const QuantizedWeight& weight, int64_t num_experts,
                 Matrix out);
 

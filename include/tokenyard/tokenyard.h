@@ -1,4 +1,4 @@
-// The whole C++ API. docs/cpp.md has the rules that all of it shares.
+// This includes the whole C++ API. docs/cpp.md has the rules that all of it shares.
 #pragma once
 
 #include "tokenyard/activation.h"

@@ -23,7 +23,7 @@ _Case = tuple[Callable[..., Any], list[Tensor]]
 
 
 def _cases(tokens: int, device: str) -> dict[str, _Case]:
-    """For each operation: a call, given tokenyard or its reference, and its float inputs."""
+    """Gives each operation's call, which takes tokenyard or its reference, and its float inputs."""
     randn = partial(torch.randn, device=device)
     x, rows, weights = randn(tokens, _HIDDEN), randn(tokens * _K, _HIDDEN), randn(tokens, _K)
     experts = [randn(_EXPERTS, 2 * _WIDTH, _HIDDEN) / 16, randn(_EXPERTS, _HIDDEN, _WIDTH) / 8]
@@ -66,7 +66,7 @@ def _cases(tokens: int, device: str) -> dict[str, _Case]:
 
 
 def _results(ops: Any, call: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
-    """Without gradients, which may take other kernels, and then the gradients."""
+    """Gives the result without gradients, which may take other kernels, and then the gradients."""
     results = list(call(ops, *inputs))
     if inputs:
         leaves = [t.detach().requires_grad_() for t in inputs]
@@ -80,7 +80,7 @@ def _fault(case: _Case) -> str | None:
         rounded = [t.to(dtype) for t in inputs]
         try:
             results = _results(tokenyard, call, rounded)
-        except Exception as error:  # the report is the point, whatever went wrong
+        except Exception as error:  # The report is the point, whatever went wrong.
             return f"{dtype}: {type(error).__name__}: {error}"
         exact = _results(tokenyard.reference, call, [t.double() for t in rounded])
         for a, b in zip(results, exact, strict=True):

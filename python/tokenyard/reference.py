@@ -1,4 +1,4 @@
-"""Plain PyTorch twins of tokenyard's operations, for tests and debugging.
+"""These are plain PyTorch twins of tokenyard's operations, for tests and debugging.
 
 They take the same arguments and are differentiable, but check nothing, are slow, and may sync.
 """
@@ -112,13 +112,13 @@ def plan(
     offsets = functional.pad(((sizes + align - 1) // align * align).cumsum(0), (1, 0))
     ranks = torch.arange(len(slots), device=ids.device) - (demand.cumsum(0) - demand)[ids[slots]]
     kept = ranks < counts[ids[slots]]
-    slots, seats = slots[kept], (offsets[ids[slots]] + ranks)[kept]
+    slots, places = slots[kept], (offsets[ids[slots]] + ranks)[kept]
     if isinstance(priority, Tensor):
         slots = slots[(ids[slots] * len(ids) + slots).argsort()]
 
-    rows = torch.full_like(ids, -1).index_put((slots,), seats).view(expert_ids.shape)
+    rows = torch.full_like(ids, -1).index_put((slots,), places).view(expert_ids.shape)
     num_rows = count_rows(len(ids), num_experts, capacity, align)
-    sources = ids.new_full((num_rows,), -1).index_put((seats,), slots)
+    sources = ids.new_full((num_rows,), -1).index_put((places,), slots)
     return Plan(*(tensor.int() for tensor in (rows, sources, counts, offsets, demand)))
 
 
@@ -143,7 +143,7 @@ def plan_from_mask(
 
 
 def _live_slots(plan: Plan) -> tuple[Tensor, Tensor, Tensor]:
-    """The slot, token and row of every slot that has a row."""
+    """Gives the slot, token and row of every slot that has a row."""
     slots = (plan.rows.flatten() >= 0).nonzero().flatten()
     return slots, slots // max(plan.rows.shape[-1], 1), plan.rows.flatten()[slots].long()
 
@@ -166,7 +166,7 @@ def dispatch_fp8(
     hidden = rows.shape[1]
     blocks = functional.pad(rows, (0, -hidden % block)).unflatten(1, (-(-hidden // block), block))
     amax = blocks.abs().amax(2).clamp(min=1e-4)
-    scales = amax / torch.full_like(amax, 448)  # a GPU divides by a scalar inexactly
+    scales = amax / torch.full_like(amax, 448)  # A GPU divides by a scalar inexactly.
     if power_of_two:
         fraction = scales.frexp().mantissa
         scales = scales.where((fraction == 0.5) | ~scales.isfinite(), scales / fraction)
@@ -178,10 +178,10 @@ def combine(
     rows: Tensor, plan: Plan, weights: Tensor | None = None, *, add: Tensor | None = None
 ) -> Tensor:
     """See `tokenyard.combine`."""
-    slots, tokens, seats = _live_slots(plan)
+    slots, tokens, places = _live_slots(plan)
     gates = None if weights is None else weights.flatten()[slots]
     leading = plan.rows.shape[:-1]
-    out = scatter_combine(_widen(rows[seats]), tokens, gates, leading.numel())
+    out = scatter_combine(_widen(rows[places]), tokens, gates, leading.numel())
     if add is not None:
         out = out + add.reshape(out.shape).to(out.dtype)
     return out.to(rows.dtype).view(*leading, rows.shape[-1])
@@ -202,7 +202,7 @@ def scatter_combine(
 
 
 def activate(pre: Tensor, activation: Activation) -> Tensor:
-    """What an `Activation` does to rows `[R, 2I]`, or `[R, I]` if it is ungated."""
+    """Applies an `Activation` to rows `[R, 2I]`, or `[R, I]` if it is ungated."""
     functions: dict[str, Callable[[Tensor], Tensor]] = {
         "silu": lambda g: g * (activation.alpha * g).sigmoid(),
         "gelu": functional.gelu,
@@ -252,7 +252,7 @@ def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) 
     )
     size, tiny, zeros = low.maximum(high), torch.finfo(torch.float32).tiny, None
 
-    def over(tensor: Tensor, number: float) -> Tensor:  # a GPU would multiply by the reciprocal
+    def over(tensor: Tensor, number: float) -> Tensor:  # A GPU would multiply by the reciprocal.
         return tensor / torch.full_like(tensor, number)
 
     if format == "fp8":

@@ -9,8 +9,8 @@
 
 namespace tokenyard::detail {
 
-/// Cuts scratch into 16-byte aligned arrays. Without memory it only counts, so that one piece of
-/// code gives both the size of an operation's scratch and its layout.
+/// An Arena cuts scratch into 16-byte aligned arrays. Without memory it only counts, so that one
+/// piece of code gives both the size of an operation's scratch and its layout.
 class Arena {
  public:
   Arena() = default;
@@ -22,7 +22,7 @@ class Arena {
     return static_cast<T*>(take_bytes(count * static_cast<int64_t>(sizeof(T))));
   }
 
-  /// A dense matrix. It starts on a cache line if the scratch does.
+  /// This takes a dense matrix, which starts on a cache line if the scratch does.
   Matrix matrix(DType dtype, int64_t rows, int64_t cols) {
     used_ = round_up(used_, kLineBytes);
     return {take_bytes(rows * cols * size_of(dtype)), dtype, rows, cols};
@@ -44,7 +44,7 @@ class Arena {
   int64_t used_ = 0;
 };
 
-/// The bytes that `Layout(arena, shape...)` takes from its arena.
+/// This counts the bytes that `Layout(arena, shape...)` takes from its arena.
 template <class Layout, class... Shape>
 size_t layout_bytes(const Shape&... shape) {
   Arena arena;

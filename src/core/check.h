@@ -26,7 +26,7 @@ inline int64_t stride_or_dense(int64_t stride, int64_t count, int64_t inner_stri
   return __builtin_mul_overflow(count, inner_stride, &stride) ? -1 : stride;
 }
 
-/// Argument checks for one operation. Each throws std::invalid_argument.
+/// A Check tests the arguments of one operation, and throws std::invalid_argument.
 class Check {
  public:
   using Name = std::string_view;
@@ -38,9 +38,9 @@ class Check {
     throw std::invalid_argument(message(op_, parts...));
   }
 
-  /// Returns `value`, which must lie in [low, high].
+  /// This returns `value`, which must lie in [low, high].
   int32_t range(Name name, int64_t value, int64_t low = 0, int64_t high = kMaxIndex) const;
-  /// Returns num_tokens * k.
+  /// This returns num_tokens * k.
   int32_t slots(int64_t num_tokens, int64_t k) const;
 
   void input(Name name, const ConstMatrix& matrix) const;
@@ -64,7 +64,7 @@ class Check {
   void array(Name name, std::span<const int32_t> values, int64_t size) const;
   void buffer(Name name, std::span<const std::byte> memory, size_t needed) const;
 
-  /// Returns the width that `activation` makes of `up_width` columns.
+  /// This returns the width that `activation` makes of `up_width` columns.
   int64_t width(const Activation& activation, int64_t up_width) const;
 
   [[nodiscard]] RowMap row_map(const Plan& plan) const;

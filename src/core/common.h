@@ -1,4 +1,4 @@
-// Small helpers that compile for the host and for the GPU.
+// These small helpers compile for the host and for the GPU.
 #pragma once
 
 #include <cstddef>
@@ -19,7 +19,7 @@ struct BFloat16 {
   uint16_t bits;
 };
 
-/// The type in which rows of T are summed.
+/// Rows of T are summed in this type.
 template <class T>
 using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
@@ -74,13 +74,13 @@ constexpr bool is_float(DType dtype) {
   return (kDTypeFields<&DTypeInfo::is_float> >> 4 * static_cast<int>(dtype) & 1) != 0;
 }
 
-/// The dtype in which values of a float dtype are summed.
+/// Values of a float dtype are summed in this dtype.
 constexpr DType sum_dtype(DType dtype) {
   return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
 }
 
-/// Calls visit(T{}) with the element type of a float dtype. Kernels branch here, and comparisons
-/// are quicker than a switch's jump table, so the assertion stands in for its check.
+/// This calls visit(T{}) with the element type of a float dtype. Kernels branch here, and
+/// comparisons are quicker than a switch's jump table, so the assertion stands in for its check.
 TOKENYARD_CALLS_ANY
 template <class Visit>
 TOKENYARD_INLINE void visit_float(DType dtype, Visit&& visit) {
@@ -106,7 +106,7 @@ TOKENYARD_INLINE T* row_of(const Matrix& matrix, int64_t row) {
   return static_cast<T*>(matrix.data) + row * matrix.stride;
 }
 
-/// The address of an element of any dtype.
+/// This is the address of an element of any dtype.
 template <class Void>
 TOKENYARD_INLINE Void* address_of(const MatrixView<Void>& matrix, int64_t row, int64_t col = 0) {
   using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
@@ -119,13 +119,14 @@ MatrixView<Void> as_bytes(const MatrixView<Void>& matrix) {
   return {matrix.data, DType::kByte, matrix.rows, matrix.cols * size, matrix.stride * size};
 }
 
-/// An element of an int32 or int64 matrix.
+/// This reads an element of an int32 or int64 matrix.
 TOKENYARD_INLINE int64_t integer_at(const ConstMatrix& matrix, int64_t row, int64_t col) {
   return matrix.dtype == DType::kInt64 ? row_of<int64_t>(matrix, row)[col]
                                        : row_of<int32_t>(matrix, row)[col];
 }
 
-/// `index` if it lies in [0, limit), else -1. Every index from a caller passes through here.
+/// This returns `index` if it lies in [0, limit), else -1. Every index from a caller passes through
+/// here.
 TOKENYARD_INLINE int32_t checked_index(int64_t index, int32_t limit) {
   return static_cast<uint64_t>(index) < static_cast<uint64_t>(limit) ? static_cast<int32_t>(index)
                                                                      : -1;

@@ -2,18 +2,18 @@
 
 namespace tokenyard::detail {
 
-/// What the choice of a kernel and of its grid may depend on.
+/// The choice of a kernel and of its grid may depend on these facts.
 struct DeviceInfo {
-  int capability;  // 90 for Hopper
+  int capability;  // It is 90 for Hopper.
   int multiprocessors;
-  int shared_bytes;      // the most that a block may have
-  bool runs_sm90_gemms;  // whether it is Hopper, and this build has those kernels
+  int shared_bytes;      // A block may have this many.
+  bool runs_sm90_gemms;  // It is true on Hopper, if this build has those kernels.
 
-  /// Enough small blocks to keep every multiprocessor busy.
+  /// So many small blocks keep every multiprocessor busy.
   [[nodiscard]] int blocks_to_fill() const { return 2 * multiprocessors; }
 };
 
-/// That of the current CUDA device.
+/// This describes the current CUDA device.
 DeviceInfo device_info();
 
 }  // namespace tokenyard::detail

@@ -1,9 +1,9 @@
-// For code that compiles for the host and for the GPU.
+// These macros serve code that compiles for the host and for the GPU.
 #pragma once
 
 #ifdef __CUDACC__
 #define TOKENYARD_INLINE __host__ __device__ __forceinline__
-/// Goes before a template that calls its argument, which may exist on only one side.
+/// This goes before a template that calls its argument, which may exist on only one side.
 #define TOKENYARD_CALLS_ANY _Pragma("nv_exec_check_disable")
 #else
 #define TOKENYARD_INLINE inline

@@ -1,11 +1,11 @@
-// Floats as unsigned keys in the same order, with NaN lowest and both zeros equal.
+// These turn floats into unsigned keys in the same order, with NaN lowest and both zeros equal.
 #pragma once
 
 #include "core/common.h"
 
 namespace tokenyard::detail {
 
-/// Below every float's key, NaN's included.
+/// This is below every float's key, NaN's included.
 constexpr uint32_t kExcludedKey = 0;
 constexpr uint32_t kNanKey = 1;
 
@@ -13,7 +13,7 @@ template <class Key, class Float>
 TOKENYARD_INLINE Key key_with_bits(Float value) {
   using Signed = std::make_signed_t<Key>;
   constexpr int kTop = sizeof(Key) * 8 - 1;
-  const auto bits = bits_as<Signed>(value + 0);  // -0 becomes +0
+  const auto bits = bits_as<Signed>(value + 0);  // Adding turns -0 into +0.
   const Key key = static_cast<Key>(bits) ^ (static_cast<Key>(bits >> kTop) | Key{1} << kTop);
   return value == value ? key : kNanKey;  // NOLINT(misc-redundant-expression)
 }

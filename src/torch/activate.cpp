@@ -1,4 +1,4 @@
-// The passes that python/tokenyard/_experts/grouped_mm.py puts around PyTorch's GEMMs.
+// python/tokenyard/_experts/grouped_mm.py puts these passes around PyTorch's GEMMs.
 #include "tokenyard/detail/activate.h"
 
 #include "arguments.h"

@@ -18,7 +18,7 @@ Matrix make_matrix(void* data, int32_t dtype, int64_t rows, int64_t cols, int64_
   return {data, type, rows, cols * unit, stride * unit};
 }
 
-/// The one stride that walks all of these dimensions, if there is one.
+/// This is the one stride that walks all of these dimensions, if there is one.
 std::optional<int64_t> merged_stride(Shape sizes, Shape strides, int64_t if_single) {
   std::optional<int64_t> stride;
   int64_t covered = 1;
@@ -31,7 +31,7 @@ std::optional<int64_t> merged_stride(Shape sizes, Shape strides, int64_t if_sing
   return stride.value_or(if_single);
 }
 
-/// Looked up at run time, so that one build loads beside a torch with or without CUDA.
+/// This is looked up at run time, so that one build loads beside a torch with or without CUDA.
 void* current_stream(int32_t device_index) {
   using Getter = AOTITorchError (*)(int32_t, void**);
   static const auto getter = [] {
@@ -46,8 +46,8 @@ void* current_stream(int32_t device_index) {
   return stream;
 }
 
-/// Silences torch's log while it lives. Older releases log each error of their C interface with a
-/// C++ trace, and a search for the largest batch runs out of memory many times on purpose.
+/// This silences torch's log while it lives. Older releases log each error of their C interface
+/// with a C++ trace, and a search for the largest batch runs out of memory many times on purpose.
 class QuietLog {
  public:
   QuietLog() {
@@ -208,7 +208,7 @@ Output Call::allocate(Shape shape, int32_t dtype, bool has_memory) const {
   if (const QuietLog quiet;
       aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), dtype, device_type_,
                                device_index_, &handle) != AOTI_TORCH_SUCCESS) {
-    if (is_cuda()) detail::check_cuda_is_usable();  // torch does not say why it failed
+    if (is_cuda()) detail::check_cuda_is_usable();  // torch does not say why it failed.
     throw std::runtime_error("OutOfMemoryError: " +
                              detail::message(op_,
                                              is_cuda() ? "CUDA out of memory." : "out of memory.",

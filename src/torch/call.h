@@ -1,4 +1,4 @@
-// What every operator does around the library: see tensors as matrices, and allocate results.
+// Every operator uses a Call to see tensors as matrices, and to allocate results.
 #pragma once
 
 #include <torch/csrc/stable/accelerator.h>
@@ -8,7 +8,7 @@
 
 namespace tokenyard::binding {
 
-/// A new tensor, and the matrix of its last dimension by all the others.
+/// This is a new tensor, and the matrix of its last dimension by all the others.
 struct Output {
   Tensor tensor;
   Matrix matrix;
@@ -18,8 +18,8 @@ struct Output {
   }
 };
 
-/// One operator call. It runs on the device of its first tensor, which it makes current, and owns
-/// any copies and scratch. Checks throw std::invalid_argument, which becomes ValueError.
+/// A Call runs on the device of its first tensor, which it makes current, and owns any copies and
+/// scratch. Its checks throw std::invalid_argument, which becomes ValueError.
 class Call : detail::Check {
  public:
   /// A dry call copies nothing, and its results and scratch have no memory behind them.
@@ -31,7 +31,7 @@ class Call : detail::Check {
   [[nodiscard]] bool is_dry() const { return is_dry_; }
   [[nodiscard]] const Device& device() const { return device_; }
 
-  /// The last dimension by all the others. It copies only if the strides leave no choice.
+  /// This sees the last dimension by all the others. It copies only if the strides force it to.
   ConstMatrix matrix(Name name, const Tensor& tensor) { return view(name, tensor, 1); }
   ConstMatrix floats(Name name, const Tensor& of) { return matrix(name, of_kind(name, of, true)); }
   ConstMatrix integers(Name name, const Tensor& of) {
@@ -39,11 +39,11 @@ class Call : detail::Check {
   }
   /// This sees a tensor of one dimension, of floats or else of integers, as [n, 1].
   ConstMatrix column(Name name, const Tensor& tensor, bool floating);
-  /// `[E, out, in]` floats. It copies only if neither of the last two dimensions is dense.
+  /// This sees `[E, out, in]` floats. It copies only if neither of the last dimensions is dense.
   ExpertLinear stacked(Name name, const Tensor& tensor);
-  /// Three dimensions of floats, where they lie.
+  /// This sees three dimensions of floats, where they lie.
   [[nodiscard]] ConstFactor factor(Name name, const Tensor& tensor) const;
-  /// A dense int32 tensor. The library does not write to the arrays of a plan that it is given.
+  /// This sees a dense int32 tensor. The library does not write to a plan that it is given.
   std::span<int32_t> array(Name name, const Tensor& tensor);
 
   void check_tensor(Name name, const Tensor& tensor) const;
@@ -62,7 +62,7 @@ class Call : detail::Check {
   [[nodiscard]] bool is_cuda() const { return std::holds_alternative<Cuda>(device_); }
   [[nodiscard]] Output allocate(Shape shape, int32_t dtype, bool has_memory) const;
   ConstMatrix view(Name name, const Tensor& tensor, size_t trailing);
-  /// Returns the data of a contiguous copy, which lives as long as the call.
+  /// This returns the data of a contiguous copy, which lives as long as the call.
   void* dense_copy(const Tensor& tensor);
   const Tensor& of_kind(Name name, const Tensor& tensor, bool floating) const;
 

@@ -44,7 +44,7 @@ class Checker : detail::Check {
          " is on ", device_name(device_of(lead_.tensor)));
   }
 
-  /// For a tensor that meets the first in a GEMM.
+  /// This is for a tensor that meets the first in a GEMM.
   void operand(const Named& value) const {
     beside(value);
     if (!value.packed_shape.empty()) return;
@@ -55,7 +55,7 @@ class Checker : detail::Check {
          dtype_name(lead_.tensor));
   }
 
-  /// Returns its shape, whose three sizes `sizes` names.
+  /// This returns its shape, whose three sizes `sizes` names.
   [[nodiscard]] Shape stack(const Named& value, Name sizes) const {
     const Shape shape = value.shape();
     if (shape.size() != 3) fail(value.name, " has shape ", shape, ", but must be ", sizes);

@@ -1,4 +1,4 @@
-// These operators describe the formats, and pack and unpack weights into tensors that Python made.
+// These operators describe the formats, and quantise and dequantise into Python's tensors.
 #include "arguments.h"
 #include "core/formats/packed.h"
 

@@ -25,7 +25,7 @@ std::tuple<int64_t, int64_t> cuda_versions_op() {
 void define(torch::stable::detail::StableLibrary& library,
             std::initializer_list<Operator> operators) {
   using torch::stable::detail::StableLibrary;
-  // One kernel for all devices, so that a wrong one gets our own error.
+  // One kernel serves all devices, so that a wrong one gets our own error.
   static StableLibrary kernels(StableLibrary::Kind::IMPL, "tokenyard", "CompositeExplicitAutograd",
                                __FILE__, __LINE__);
   for (const Operator& op : operators) {

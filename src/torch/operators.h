@@ -33,9 +33,9 @@ struct Operator {
   void (*kernel)(StableIValue*, uint64_t, uint64_t);
 };
 
-/// Defines each operator twice: as tokenyard::name, which gets its autograd rule from Python, and
-/// as the overload tokenyard::name.bare, which eager calls use to skip that rule's cost.
-/// A file calls this from its STABLE_TORCH_LIBRARY_FRAGMENT.
+/// This defines each operator twice: as tokenyard::name, which gets its autograd rule from Python,
+/// and as the overload tokenyard::name.bare, which eager calls use to skip that rule's cost. A file
+/// calls this from its STABLE_TORCH_LIBRARY_FRAGMENT.
 void define(torch::stable::detail::StableLibrary& library,
             std::initializer_list<Operator> operators);
 

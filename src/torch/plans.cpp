@@ -18,7 +18,7 @@ PlanOptions options_of(Call& call, const Tensor& slots, int64_t capacity, bool b
 /// The slots are counted before they are viewed, since a view may have to copy them.
 constexpr Name kSlots = "the number of slots (tokens times k)";
 
-/// Allocates a plan, and has fill(plan) fill it.
+/// This allocates a plan, and has fill(plan) fill it.
 template <class Fill>
 PlanTensors make_plan(const Call& call, Shape slots, int64_t num_experts, int64_t num_rows,
                       Fill fill) {

@@ -1,4 +1,4 @@
-// The state of CUDA, for error reports. Private: it may change in any release.
+// These give the state of CUDA, for error reports. They are private, and may change.
 #pragma once
 
 namespace tokenyard::detail {

@@ -1,4 +1,4 @@
-// How every layer words an error. Private: it may change in any release.
+// Every layer words its errors this way. It is private, and may change in any release.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,7 @@ inline void append(std::string& text, Shape shape) {
   text += ']';
 }
 
-/// "op: " and then the parts, which are text, integers or shapes.
+/// This gives "op: " and then the parts, which are text, integers or shapes.
 template <class... Parts>
 std::string message(std::string_view op, const Parts&... parts) {
   std::string text(op);

@@ -1,1 +1,1 @@
-"""The expert layer."""
+"""This package holds the expert layer."""

@@ -1,4 +1,4 @@
-"""The activation as an operator of its own, around other libraries' GEMMs."""
+"""The activation is an operator of its own here, for use around other libraries' GEMMs."""
 
 from typing import Any
 

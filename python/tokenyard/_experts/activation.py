@@ -1,4 +1,4 @@
-"""What an expert does between its two matrices."""
+"""An Activation says what an expert does between its two matrices."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ LAYOUTS = ("halves", "interleaved", "ungated")
 
 @dataclass(frozen=True)
 class Activation:
-    """`kind(gate) * (up + up_offset)`, or `kind(x)` if ungated. The default is SwiGLU.
+    """This is `kind(gate) * (up + up_offset)`, or `kind(x)` if ungated. The default is SwiGLU.
 
     >>> gpt_oss = Activation(layout="interleaved", alpha=1.702, limit=7.0, up_offset=1.0)
     """
@@ -54,7 +54,7 @@ def up_parts(activation: AnyActivation) -> int:
 
 
 def codes(activation: Activation) -> tuple[int, int, float, float, float]:
-    """As operators take it."""
+    """Gives the activation as operators take it."""
     limit = math.inf if activation.limit is None else activation.limit
     kind, layout = KINDS.index(activation.kind), LAYOUTS.index(activation.layout)
     return kind, layout, float(activation.alpha), float(limit), float(activation.up_offset)

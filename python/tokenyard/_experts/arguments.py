@@ -18,7 +18,7 @@ FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 
 
 class Linear(NamedTuple):
-    """One weight of every expert, with its bias and its adapter."""
+    """This is one weight of every expert, with its bias and its adapter."""
 
     weight: Tensor
     bias: Tensor | None = None

@@ -1,4 +1,4 @@
-"""The fake, autograd and FLOP rules of the layer's operators."""
+"""These are the fake, autograd and FLOP rules of the layer's operators."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""The layer on PyTorch's grouped GEMM, between dispatch and combine.
+"""This runs the layer on PyTorch's grouped GEMM, between dispatch and combine.
 
 It serves data-centre Blackwell, and weights of another library's subclass, whose own product must
 run. That GEMM leaves rows past the last offset unwritten, and nothing here reads them.
@@ -70,7 +70,7 @@ def _gradients(
             out = left.new_empty(len(weight), left.shape[1], right.shape[1])
         else:
             out = functional.grouped_mm(left.T, right, offs=offsets[1:])
-        _zero_empty_experts(out.flatten(1), offsets)  # which the GEMM does not promise to write
+        _zero_empty_experts(out.flatten(1), offsets)  # The GEMM does not promise to write those.
         grads.append(out.mT if flips else out)
     return grads
 
@@ -106,7 +106,7 @@ def _linear(
     bias_weights: Tensor | None = None,
 ) -> Tensor:
     (weight, bias, _), num_rows = linear, plan.sources.shape[0]
-    offsets = plan.offsets.clamp(0, num_rows).cummax(0).values  # the plan may be hand-made
+    offsets = plan.offsets.clamp(0, num_rows).cummax(0).values  # The plan may be hand-made.
     out: Tensor
     if is_foreign(weight):
         rows = (

@@ -1,4 +1,4 @@
-"""expert_mlp and explain."""
+"""`expert_mlp` runs the layer, and `explain` says how it would."""
 
 from typing import Any
 
@@ -111,7 +111,7 @@ def expert_mlp(
     lora_up: LoRA | None = None,
     lora_down: LoRA | None = None,
 ) -> Tensor:
-    """The whole expert layer: `y[t] = sum_j weights[t, j] * down_e(activation(up_e(x[t])))`.
+    """Runs the expert layer: `y[t] = sum_j weights[t, j] * down_e(activation(up_e(x[t])))`.
 
     For backward it saves its inputs, the plan and the pre-activation. It never waits for the
     device. Given a Plan, a token's result has the same bits in any batch. With ids, few tokens and

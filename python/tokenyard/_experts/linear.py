@@ -1,4 +1,4 @@
-"""grouped_linear."""
+"""`grouped_linear` is one linear layer of every expert, with its fake and autograd rules."""
 
 from typing import Any
 

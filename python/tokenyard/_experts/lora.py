@@ -1,4 +1,4 @@
-"""LoRA."""
+"""A LoRA is a low-rank adapter of every expert's weight."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from tokenyard._runtime import checks
 
 
 class LoRA(NamedTuple):
-    """A low-rank adapter: each expert's weight acts as `W + scale * b @ a`, which is never formed.
+    """With this adapter, each expert's weight acts as `W + scale * b @ a`, which is never formed.
 
     The factors have any rank, strides and float dtype, such as float32 beside 16-bit tokens.
 

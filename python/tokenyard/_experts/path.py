@@ -1,4 +1,4 @@
-"""Whether a layer runs on PyTorch's GEMM. C++ chooses, unless a weight has a product of its own."""
+"""C++ says whether a layer runs on PyTorch's GEMM, unless a weight has a product of its own."""
 
 import operator
 from functools import cache

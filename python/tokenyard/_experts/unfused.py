@@ -1,4 +1,4 @@
-"""The layer in separate steps, for a function as the activation or for PyTorch's GEMM."""
+"""This runs the layer in separate steps, for a function as the activation or for PyTorch's GEMM."""
 
 from collections.abc import Callable
 from functools import partial

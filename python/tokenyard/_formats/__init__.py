@@ -1,1 +1,1 @@
-"""Packed expert weights."""
+"""This package holds packed expert weights."""

@@ -1,4 +1,4 @@
-"""The tensors that each packed format is made of. C++ knows what their bits mean."""
+"""These are the tensors that each packed format is made of. C++ knows what their bits mean."""
 
 from itertools import starmap
 from typing import Any, Literal, NamedTuple
@@ -15,7 +15,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Format(NamedTuple):
-    """The facts of src/core/formats, which C++ reports."""
+    """These are the facts of src/core/formats, which C++ reports."""
 
     number: int
     codes: torch.dtype
@@ -73,7 +73,7 @@ def checked_block(op: str, name: str, block: Any) -> Block:
 
 
 def grid_of(shape: tuple[int, ...], block: Block) -> tuple[int, int, int]:
-    """The shape of the scales of `[E, out, in]`."""
+    """Gives the shape of the scales of `[E, out, in]`."""
     return shape[0], -(-shape[1] // block[0]), -(-shape[2] // block[1])
 
 

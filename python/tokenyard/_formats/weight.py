@@ -1,4 +1,4 @@
-"""QuantizedWeight and quantize."""
+"""A QuantizedWeight is a tensor of packed expert weights, and `quantize` makes one."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -30,7 +30,7 @@ _PICKLE_VERSION = 1
 
 
 class _Facts(NamedTuple):
-    """All of a QuantizedWeight but its tensors."""
+    """This is all of a QuantizedWeight but its tensors."""
 
     format: FormatName
     block: Block
@@ -46,7 +46,7 @@ def _unsupported(use: str) -> TypeError:
 
 
 class QuantizedWeight(Tensor):
-    """Frozen expert weights `[E, out, in]`, held in 8 or 4 bits as checkpoints publish them.
+    """This holds frozen expert weights `[E, out, in]` in 8 or 4 bits, as checkpoints do.
 
     It stands wherever `w_up`, `w_down` or `grouped_linear`'s weight does, and takes the tokens'
     dtype there. It can be a parameter, be moved, copied and saved, and be sliced by expert. Any
@@ -100,7 +100,7 @@ class QuantizedWeight(Tensor):
         """`__new__` has done it all."""
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The values as a plain tensor: rounded to float32, and then to `dtype` or its own."""
+        """Gives a plain tensor of the values, rounded to float32 and then to `dtype` or its own."""
         dtype = self.dtype if dtype is None else dtype
         checks.one_of("dequantize", "dtype", dtype, _DTYPES)
         out = self.codes.new_empty(_stored_shape(self.format, self.codes), dtype=dtype)
@@ -201,7 +201,7 @@ def _stored_shape(format: str, codes: Tensor) -> tuple[int, int, int]:
 
 
 def assemble(facts: _Facts, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> QuantizedWeight:
-    """From parts that are known to fit."""
+    """Makes one from parts that are known to fit."""
     experts, outputs, inputs = _stored_shape(facts.format, codes)
     order = -1 if facts.is_transposed else 1
     weight: QuantizedWeight = Tensor._make_wrapper_subclass(

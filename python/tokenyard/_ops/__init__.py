@@ -1,1 +1,1 @@
-"""Routing, planning and movement."""
+"""This package routes, plans and moves tokens."""

@@ -8,7 +8,7 @@ from tokenyard._runtime import checks
 
 
 def _real_tokens(op: str, name: str, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """`values` as wide floats `[T, E]` with zeros for padding, and `[T]` weights for a mean."""
+    """Gives `values` as wide floats `[T, E]` with zeros for padding, and weights for a mean."""
     checks.tensor(op, name, values)
     checks.optional_tensor(op, "mask", mask)
     if not values.is_floating_point() or values.dim() == 0 or values.shape[-1] == 0:
@@ -19,12 +19,12 @@ def _real_tokens(op: str, name: str, values: Tensor, mask: Tensor | None) -> tup
     else:
         checks.like(op, "mask", mask, values.shape[:-1], name, values)
         real = (mask != 0).flatten()
-        flat = flat.where(real[:, None], 0)  # unlike a product, this stops NaN
+        flat = flat.where(real[:, None], 0)  # Unlike a product, this stops NaN.
     return flat, real.to(flat.dtype) / real.sum().clamp(min=1)
 
 
 def balance_loss(scores: Tensor, demand: Tensor, *, mask: Tensor | None = None) -> Tensor:
-    """`E * sum(mean_over_tokens(scores) * demand / demand.sum())`, which is 1 when balanced.
+    """Gives `E * sum(mean_over_tokens(scores) * demand / demand.sum())`, 1 when balanced.
 
     Args:
         scores: `[..., E]`, every expert's score, summing to 1 for each token.
@@ -50,7 +50,7 @@ def _logsumexp(logits: Tensor) -> Tensor:
 
 
 def z_loss(logits: Tensor, *, mask: Tensor | None = None) -> Tensor:
-    """`mean_over_tokens(logsumexp(logits) ** 2)`, which keeps the logits small.
+    """Gives `mean_over_tokens(logsumexp(logits) ** 2)`, which keeps the logits small.
 
     Args:
         logits: `[..., E]`.
@@ -82,7 +82,7 @@ def update_bias_(bias: Tensor, demand: Tensor, rate: float) -> Tensor:
             "float32, which route takes beside logits of any dtype."
         )
     checks.like(op, "demand", demand, bias.shape, "bias", bias)
-    asked = demand.double()  # exact for any count
+    asked = demand.double()  # This is exact for any count.
     return bias.add_(
         (asked.sum() - len(asked) * asked).sign().to(bias.dtype),
         alpha=checks.number(op, "rate", rate),

@@ -1,4 +1,4 @@
-"""dispatch_fp8."""
+"""`dispatch_fp8` quantises tokens on their way to the experts."""
 
 import torch
 from torch import Tensor

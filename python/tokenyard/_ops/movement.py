@@ -1,4 +1,4 @@
-"""dispatch and combine.
+"""`dispatch` moves tokens to their rows, and `combine` sums them back.
 
 All derivatives come from one form, the sum over slots of `weight * dot(token, row)`. dispatch is
 its gradient by the rows, combine by the tokens, and combine_backward by rows and weights at once.

@@ -1,4 +1,4 @@
-"""The plan: which row of the expert-sorted buffer each slot gets, and back."""
+"""A plan says which row of the expert-sorted buffer each slot gets, and back."""
 
 from typing import Literal, NamedTuple
 
@@ -15,7 +15,7 @@ _MASK_DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat1
 
 
 class Plan(NamedTuple):
-    """Routing between T tokens with k choices each and R expert-sorted rows, as int32 tensors.
+    """These int32 tensors map T tokens with k choices each to R expert-sorted rows, and back.
 
     A slot is one choice of one token, numbered `token * k + choice`.
     """
@@ -42,7 +42,7 @@ def check_plan(op: str, value: object) -> None:
 
 
 def count_rows(num_slots: int, num_experts: int, capacity: int | None, align: int) -> int:
-    """R, from shapes alone."""
+    """Gives R, from shapes alone."""
     if capacity is not None:
         return num_experts * ((capacity + align - 1) // align * align)
     return (num_slots + (num_experts + 1) * (align - 1)) // align * align
@@ -80,7 +80,7 @@ _plan_from_mask = bind("plan_from_mask", _fake_from_mask)
 
 
 def split_priority(op: str, priority: Priority) -> tuple[bool, Tensor | None]:
-    """Whether slots are seated by choice, and any priorities."""
+    """Says whether slots get their rows choice by choice, and gives any priorities."""
     if isinstance(priority, Tensor):
         return False, priority.detach()
     if checks.has_dimensions(priority):
@@ -108,9 +108,9 @@ def plan(
         num_experts: E, up to 65,536.
         capacity: the most rows that an expert keeps. Every segment then has the same length, so
             the rows view as `[E, -1, H]`. None drops nothing.
-        priority: the order in which an expert seats its slots: "token" is by token and then
+        priority: the order in which an expert takes its slots: "token" is by token and then
             choice, and "choice" is by choice and then token. With floats shaped like
-            `expert_ids`, it keeps its highest ones (ties to the earlier slot, NaN last) and seats
+            `expert_ids`, it keeps its highest ones (ties to the earlier slot, NaN last) and takes
             those in token order.
         align: each expert's segment is padded to a multiple of this.
         check: wait for the device, and raise IndexError for an id that is neither an expert nor
@@ -140,7 +140,7 @@ def plan_from_mask(
     priority: Priority = "token",
     align: int = 1,
 ) -> Plan:
-    """A plan with k = E from a routing map, without waiting for the device.
+    """Makes a plan with k = E from a routing map, without waiting for the device.
 
     Its `rows`, and the weights that go with it, are shaped like `mask`.
 
@@ -154,7 +154,8 @@ def plan_from_mask(
     """
     op = "plan_from_mask"
     checks.tensor(op, "mask", mask)
-    checks.integer(op, "the number of slots (tokens times k)", mask.numel())  # before any copy
+    # This comes before any copy.
+    checks.integer(op, "the number of slots (tokens times k)", mask.numel())
     return Plan(
         *_plan_from_mask(
             mask.detach() if mask.dtype in _MASK_DTYPES else mask.bool(),

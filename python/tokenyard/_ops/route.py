@@ -1,4 +1,4 @@
-"""The router."""
+"""`route` chooses each token's experts."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""scatter_combine. Its derivatives come from the sum over rows of `gate * dot(token, row)`."""
+"""The derivatives of `scatter_combine` come from the sum over rows of `gate * dot(token, row)`."""
 
 from typing import Any
 
@@ -56,7 +56,7 @@ gather_op = bind("scatter_combine_backward", _fake_gather, _save_gather, _gather
 def scatter_combine(
     rows: Tensor, token_idx: Tensor, gates: Tensor | None, num_tokens: int, *, check: bool = False
 ) -> Tensor:
-    """`out[token_idx[r]] += gates[r] * rows[r]`, in row order, without a plan.
+    """Computes `out[token_idx[r]] += gates[r] * rows[r]`, in row order, without a plan.
 
     Args:
         rows: `[R, H]` floats.

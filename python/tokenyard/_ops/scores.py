@@ -1,4 +1,4 @@
-"""Moving values between dense scores `[T, E]` and the slots of a plan with a capacity."""
+"""These move values between dense scores `[T, E]` and the slots of a plan with a capacity."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""Loading the compiled library, and calling its operators."""
+"""This package loads the compiled library, and calls its operators."""

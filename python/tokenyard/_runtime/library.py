@@ -38,7 +38,7 @@ _load()
 
 
 def translated(error: Exception) -> Exception:
-    """The exception that an operator's error names at the start of its text, if it does."""
+    """Gives the exception that an operator's error names at the start of its text, if it does."""
     kind, _, text = str(error).partition(": ")
     kinds: tuple[type[Exception], ...] = ValueError, IndexError, torch.OutOfMemoryError
     return next((known(text) for known in kinds if known.__name__ == kind), error)

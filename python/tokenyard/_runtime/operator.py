@@ -31,9 +31,9 @@ def define(name: str, schema: str, function: Callable[..., Any]) -> str:
 
 
 def bare_operator(name: str) -> Callable[..., Any]:
-    """A compiled operator without its autograd rule, and with its errors not yet `translated`."""
+    """Gives a compiled operator with no autograd rule, whose errors are not yet `translated`."""
     overload: Callable[..., Any] = getattr(torch.ops.tokenyard, name).bare
-    return getattr(overload, "_op", overload)  # one Python call fewer
+    return getattr(overload, "_op", overload)  # That saves a Python call.
 
 
 def argument_names(name: str) -> list[str]:
@@ -43,7 +43,7 @@ def argument_names(name: str) -> list[str]:
 
 
 def constant_when_compiled(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    """Acts as `torch.compiler.assume_constant_result`, but spares the slow import of Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
@@ -81,7 +81,7 @@ def bind(
 
     def run(*args: Any) -> Any:
         output = translating(bare, *args)
-        return tuple(output) if isinstance(output, list) else output  # autograd tracks no list
+        return tuple(output) if isinstance(output, list) else output  # Autograd tracks no list.
 
     if save is None or backward is None:
         return lambda *args: traced(*args) if is_compiling() else run(*args)
@@ -106,7 +106,7 @@ def bind(
             return transformable.apply(*args)
         if is_grad_enabled() and _any_requires_grad(*args):
             return quick.apply(*args)
-        try:  # this is `run`, without the cost of calling it
+        try:  # This is `run`, without the cost of calling it.
             return bare(*args)
         except ERRORS as error:
             raise translated(error) from None
@@ -140,7 +140,7 @@ def _direct(traced: Any, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def bind_final(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
-    """`bind` for a backward operator that has no derivative. Asking for one raises."""
+    """Acts as `bind` for a backward operator that has no derivative. Asking for one raises."""
 
     def refuse(ctx: Any, *grads: Any) -> Gradients:
         raise NotImplementedError(f"tokenyard's {name} has no derivative")
@@ -149,6 +149,6 @@ def bind_final(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _function(name: str, **methods: Callable[..., Any]) -> Any:
-    """An autograd Function whose nodes read like `CombineBackward`."""
+    """Makes an autograd Function whose nodes read like `CombineBackward`."""
     members = {key: staticmethod(method) for key, method in methods.items()}
     return type(name.title().replace("_", ""), (torch.autograd.Function,), members)

@@ -1,4 +1,4 @@
-"""Drop-ins that keep other libraries' names and arguments. None of them needs that library."""
+"""These drop-ins keep other libraries' names and arguments. None of them needs that library."""
 
 from tokenyard.compat import colossalai, megatron, transformer_engine
 

@@ -1,4 +1,4 @@
-"""What the drop-ins share. `op` is the name that the caller used, for errors.
+"""The drop-ins share these. `op` is the name that the caller used, for errors.
 
 A row map is a plan's `rows`, before any padding.
 """
@@ -14,7 +14,9 @@ from tokenyard._runtime import checks
 from tokenyard._runtime.operator import bind
 
 
-def _fake_seats(mask: Tensor | None, dest_idx: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+def _fake_destinations(
+    mask: Tensor | None, dest_idx: Tensor, num_rows: int
+) -> tuple[Tensor, Tensor]:
     rows = dest_idx.new_empty(dest_idx.shape[::-1], dtype=torch.int32)
     return rows, rows.new_empty(num_rows)
 
@@ -24,7 +26,7 @@ def _fake_chunks(sizes: Tensor, order: Tensor, num_rows: int) -> tuple[Tensor, T
     return rows, rows.new_empty(num_rows)
 
 
-plan_from_destinations = bind("plan_from_destinations", _fake_seats)
+plan_from_destinations = bind("plan_from_destinations", _fake_destinations)
 _plan_from_chunks = bind("plan_from_chunks", _fake_chunks)
 
 
@@ -57,13 +59,13 @@ def move_probs(probs: Tensor, rows: Tensor, sources: Tensor) -> Tensor:
 
 
 def move(tokens: Tensor, probs: Tensor | None, rows: Tensor, sources: Tensor) -> tuple[Tensor, Any]:
-    """The tokens' rows, and each row's probability if there are any."""
+    """Gives the tokens' rows, and each row's probability if there are any."""
     moved = None if probs is None else move_probs(probs, rows, sources)
     return dispatch_op(tokens, rows, sources, None), moved
 
 
-def _seats(row_map: Tensor, num_rows: int, pad_offsets: Tensor | None) -> tuple[Tensor, Tensor]:
-    """A plan's rows and sources."""
+def _row_map(row_map: Tensor, num_rows: int, pad_offsets: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Gives a plan's rows and sources."""
     flat = row_map.reshape(1, -1)
     if pad_offsets is None:
         rows, sources = plan_from_destinations(None, flat, num_rows)
@@ -94,7 +96,7 @@ def permute_and_pad(
     if padded == counts:
         return *move(tokens, probs, planned.rows, planned.sources), planned.rows, None, sizes
     pad_offsets = sizes.cumsum(0) - sizes - planned.offsets[:-1]
-    moved = move(tokens, probs, *_seats(planned.rows, sum(padded), pad_offsets))
+    moved = move(tokens, probs, *_row_map(planned.rows, sum(padded), pad_offsets))
     return *moved, planned.rows, pad_offsets, sizes
 
 
@@ -127,7 +129,7 @@ def unpermute(
         checks.like(op, "probs", probs, row_map.shape, map_name, row_map)
     if pad_offsets is not None:
         checks.like(op, "pad_offsets", pad_offsets, row_map.shape[1:], map_name, row_map)
-    out: Tensor = combine_op(rows, *_seats(row_map, rows.shape[0], pad_offsets), probs, None)
+    out: Tensor = combine_op(rows, *_row_map(row_map, rows.shape[0], pad_offsets), probs, None)
     return out
 
 

@@ -1,6 +1,6 @@
-"""ColossalAI's MoE kernels and their autograd wrappers, by ColossalAI's names.
+"""These are ColossalAI's MoE kernels and their autograd wrappers, by ColossalAI's names.
 
-There are s tokens of width h, and e experts with c seats each, so ec rows. `mask` and `dest_idx`
+There are s tokens of width h, and e experts with c rows each, so ec in all. `mask` and `dest_idx`
 are `[k, s]`: where `mask` is nonzero, that choice of that token sits in row `dest_idx`, and its
 weight is `logits[token, dest_idx // c]`. Elsewhere `dest_idx` may hold anything.
 """
@@ -43,17 +43,17 @@ def _expect(op: str, name: str, value: Tensor, **sizes: int) -> None:
         raise ValueError(f"{op}: {name} has shape {list(value.shape)}, but [{names}] is {expected}")
 
 
-def _seats(op: str, s: int, ec: int, mask: Tensor, dest_idx: Tensor) -> tuple[Tensor, Tensor]:
-    """A plan's rows and sources."""
+def _row_map(op: str, s: int, ec: int, mask: Tensor, dest_idx: Tensor) -> tuple[Tensor, Tensor]:
+    """Gives a plan's rows and sources."""
     checks.tensor(op, "mask", mask)
     _expect(op, "mask", mask, k=mask.shape[0] if mask.dim() else 1, s=s)
     _expect(op, "dest_idx", dest_idx, k=mask.shape[0], s=s)
     if mask.dtype not in (torch.int32, torch.int64):
         mask = (mask != 0).int()
-    seats: tuple[Tensor, Tensor] = plan_from_destinations(
+    arrays: tuple[Tensor, Tensor] = plan_from_destinations(
         mask, dest_idx, checks.integer(op, "ec", ec)
     )
-    return seats
+    return arrays
 
 
 def _rows(op: str, name: str, value: Tensor, ec: int, h: int) -> Tensor:
@@ -70,7 +70,7 @@ def dispatch_forward(
     """Copies tokens `[s, h]` to their rows `[ec, h]`. Unused rows are zero."""
     op = "dispatch_forward"
     _expect(op, "tokens", tokens, s=s, h=h)
-    rows: Tensor = dispatch_op(tokens, *_seats(op, s, ec, mask, dest_idx), None)
+    rows: Tensor = dispatch_op(tokens, *_row_map(op, s, ec, mask, dest_idx), None)
     return rows
 
 
@@ -80,7 +80,7 @@ def dispatch_backward(
     """Sums each token's rows of `expert_grad` `[ec, h]` into `[s, h]`."""
     op = "dispatch_backward"
     rows = _rows(op, "expert_grad", expert_grad, ec, h)
-    grad: Tensor = combine_op(rows, *_seats(op, s, ec, mask, dest_idx), None, None)
+    grad: Tensor = combine_op(rows, *_row_map(op, s, ec, mask, dest_idx), None, None)
     return grad
 
 
@@ -98,8 +98,8 @@ def combine_forward(
     op = "combine_forward"
     _expect(op, "logits", logits, s=s, e=e)
     rows = _rows(op, "expert_tokens", expert_tokens, e * checks.integer(op, "c", c), h)
-    seats = _seats(op, s, e * c, mask, dest_idx)
-    out: Tensor = combine_op(rows, *seats, pick_scores(logits, *seats, c), None)
+    arrays = _row_map(op, s, e * c, mask, dest_idx)
+    out: Tensor = combine_op(rows, *arrays, pick_scores(logits, *arrays, c), None)
     return out
 
 
@@ -119,14 +119,14 @@ def combine_backward(
     _expect(op, "tokens_grad", tokens_grad, s=s, h=h)
     _expect(op, "logits", logits, s=s, e=e)
     rows = _rows(op, "expert_tokens", expert_tokens, e * checks.integer(op, "c", c), h)
-    seats = _seats(op, s, e * c, mask, dest_idx)
-    weights = pick_scores(logits, *seats, c)
-    grad_rows, grad_weights = combine_backward_op(tokens_grad, rows, *seats, weights, True)
-    return grad_rows, place_scores(grad_weights, *seats, c, e, logits.dtype)
+    arrays = _row_map(op, s, e * c, mask, dest_idx)
+    weights = pick_scores(logits, *arrays, c)
+    grad_rows, grad_weights = combine_backward_op(tokens_grad, rows, *arrays, weights, True)
+    return grad_rows, place_scores(grad_weights, *arrays, c, e, logits.dtype)
 
 
 def cumsum_sub_one(mask: Tensor) -> Tensor:
-    """`mask.cumsum(0) - 1` as int32, for a bool or integer mask `[s, e]`.
+    """Gives `mask.cumsum(0) - 1` as int32, for a bool or integer mask `[s, e]`.
 
     >>> cumsum_sub_one(torch.tensor([[1, 0], [1, 1]])).tolist()
     [[0, -1], [1, 0]]
@@ -139,12 +139,12 @@ def cumsum_sub_one(mask: Tensor) -> Tensor:
 
 
 def moe_cumsum(inputs: Tensor, use_kernel: bool = False) -> Tensor:
-    """`inputs.cumsum(0) - 1`: by `cumsum_sub_one` if `use_kernel`, and otherwise by PyTorch."""
+    """Gives `inputs.cumsum(0) - 1`, by `cumsum_sub_one` if `use_kernel`, and else by PyTorch."""
     return cumsum_sub_one(inputs) if use_kernel else torch.cumsum(inputs, 0) - 1
 
 
 class MoeDispatch:
-    """`dispatch_forward`, with a gradient."""
+    """This is `dispatch_forward`, with a gradient."""
 
     @staticmethod
     def apply(tokens: Tensor, mask: Tensor, dest_idx: Tensor, ec: int) -> Tensor:
@@ -155,7 +155,7 @@ class MoeDispatch:
 
 
 class MoeCombine:
-    """`combine_forward`, with gradients."""
+    """This is `combine_forward`, with gradients."""
 
     @staticmethod
     def apply(

@@ -1,4 +1,4 @@
-"""The permutations of `megatron.core.transformer.moe.moe_utils`, for megatron-core 0.14 to 0.21."""
+"""These stand in for `megatron.core.transformer.moe.moe_utils`, of megatron-core 0.14 to 0.21."""
 
 import importlib
 import importlib.metadata
@@ -41,7 +41,7 @@ def _refuse_batch_invariance(op: str, name: str, is_asked: bool) -> None:
 
 
 def _padded_with_tokens(routing_map: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
-    """A plan's rows and sources, where each expert fills up with tokens that are not its own."""
+    """Gives a plan's rows and sources, where each expert fills up with other experts' tokens."""
     routed = routing_map.bool()
     planned = plan_from_mask(torch.cat([routed, ~routed]), capacity=capacity)
     slots = routed.numel()

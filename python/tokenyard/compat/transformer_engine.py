@@ -1,4 +1,4 @@
-"""The MoE permutation functions of `transformer_engine.pytorch`, by their own names.
+"""These are the MoE permutation functions of `transformer_engine.pytorch`, by their own names.
 
 A `row_id_map` from here is only for `moe_unpermute` from here.
 """
@@ -69,7 +69,7 @@ def moe_permute(
 def moe_permute_with_probs(
     inp: Tensor, probs: Tensor, routing_map: Tensor, num_out_tokens: int = -1
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`moe_permute` by a mask. Returns the rows, their `probs` `[R]` and a `row_id_map`."""
+    """Runs `moe_permute` by a mask, and gives the rows, their `probs` `[R]` and a `row_id_map`."""
     op = "moe_permute_with_probs"
     checks.tensor(op, "probs", probs)
     _permutation.check_routing(op, "inp", inp, routing_map, probs)
@@ -80,7 +80,7 @@ def moe_permute_with_probs(
 def moe_permute_and_pad_with_probs(
     inp: Tensor, probs: Tensor, routing_map: Tensor, tokens_per_expert: Tensor, align_size: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
-    """`moe_permute_with_probs`, with each expert padded by zeros to a multiple of `align_size`.
+    """Runs `moe_permute_with_probs`, and pads each expert by zeros to a multiple of `align_size`.
 
     It waits for the device. Returns the rows, their `probs`, a `row_id_map`, the `pad_offsets`
     that `moe_unpermute` needs (None if nothing was padded), and the padded counts `[E]`.
@@ -137,7 +137,7 @@ def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Ten
 def moe_sort_chunks_by_index_with_probs(
     inp: Tensor, probs: Tensor, split_sizes: Tensor, sorted_index: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """`moe_sort_chunks_by_index` of the rows, and of their `probs` `[R]`."""
+    """Runs `moe_sort_chunks_by_index` on the rows, and on their `probs` `[R]`."""
     op = "moe_sort_chunks_by_index_with_probs"
     _permutation.check_rows(op, "inp", inp)
     checks.tensor(op, "probs", probs)

@@ -1,4 +1,4 @@
-"""Expert parallelism over `torch.distributed`, and what training with it needs."""
+"""This is expert parallelism over `torch.distributed`, and what training with it needs."""
 
 from tokenyard.distributed._data_parallel import data_parallel
 from tokenyard.distributed._expert_parallel import expert_mlp

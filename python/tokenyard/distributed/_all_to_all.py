@@ -1,4 +1,4 @@
-"""Rows on their way between ranks. All ranks start the same collectives, in the same order.
+"""This moves rows between ranks. All ranks start the same collectives, in the same order.
 
 An all-to-all is two autograd nodes, and what is computed between them overlaps with it. In the
 backward pass they trade places: the waiting node sends the gradients, and the starting node waits.
@@ -15,7 +15,7 @@ from tokenyard._experts.layer import wants_grad
 
 
 class Splits(NamedTuple):
-    """The rows that this rank sends to each rank and receives from it."""
+    """These count the rows that this rank sends to each rank and receives from it."""
 
     group: Any
     sent: list[int]
@@ -25,7 +25,7 @@ class Splits(NamedTuple):
         return Splits(self.group, self.received, self.sent)
 
     def all_to_all(self, rows: Tensor, async_op: bool = False) -> tuple[Tensor, Any]:
-        """The rows that arrive, and with `async_op` the work to wait for."""
+        """Gives the rows that arrive, and with `async_op` the work to wait for."""
         out = rows.new_empty(sum(self.received), rows.shape[1])
         sizes = self.received, self.sent
         work = dist.all_to_all_single(
@@ -35,7 +35,7 @@ class Splits(NamedTuple):
 
 
 class _InFlight:
-    """What the two nodes of an all-to-all share."""
+    """The two nodes of an all-to-all share this."""
 
     def __init__(self, splits: Splits, wanted: Sequence[bool]) -> None:
         self.splits, self.wanted = splits, wanted
@@ -58,7 +58,7 @@ def _refuse_second_derivative() -> None:
 
 
 class _Start(torch.autograd.Function):
-    """One node for all the tensors, so that autograd cannot order their collectives differently."""
+    """One node has all the tensors, so that autograd cannot order their collectives differently."""
 
     @staticmethod
     def forward(ctx: Any, flight: _InFlight, *tensors: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ class _Wait(torch.autograd.Function):
 
 
 class _TracedAllToAll(torch.autograd.Function):
-    """For a compiled graph, whose compiler places the waits."""
+    """This is for a compiled graph, whose compiler places the waits."""
 
     @staticmethod
     def forward(ctx: Any, splits: Splits, *tensors: Tensor) -> tuple[Tensor, ...]:

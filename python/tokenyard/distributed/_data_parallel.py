@@ -1,4 +1,4 @@
-"""data_parallel, and its check that the ranks' copies of the other weights stay equal."""
+"""`data_parallel` wraps a model, and checks that the ranks' copies of its weights stay equal."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def _checksum(wrapper: DistributedDataParallel) -> Tensor | None:
 
 
 class _DriftCheck:
-    """A forward hook that raises on all ranks once their copies of a parameter differ.
+    """This forward hook raises on all ranks once their copies of a parameter differ.
 
     On a GPU it reads each comparison at the next call, so that it never waits for work just queued.
     """

@@ -1,4 +1,4 @@
-"""What ranks tell each other before any row travels: sizes, settings and failures."""
+"""Ranks tell each other their sizes, settings and failures before any row travels."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from tokenyard._runtime import checks
 
 
 def process_group(op: str, group: Any) -> Any:
-    """`group`, or the process group of a mesh with one dimension."""
+    """Gives `group`, or the process group of a mesh with one dimension."""
     if dist.is_available() and isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise ValueError(f"{op}: group is a mesh of {group.ndim} dimensions, but must have one")
@@ -22,19 +22,19 @@ def process_group(op: str, group: Any) -> Any:
 
 
 def _backends(group: Any) -> dict[str, str]:
-    """The group's back end for each type of device."""
+    """Gives the group's back end for each type of device."""
     return dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
 
 
 def compares_arguments(group: Any, device: torch.device, capacity: object) -> bool:
-    """Whether a call starts by swapping numbers. With a capacity, only gloo can without a wait."""
+    """Says whether a call starts by swapping numbers. With a capacity, only gloo needs no wait."""
     return not torch.compiler.is_compiling() and (
         capacity is None or _backends(group).get(device.type) == "gloo"
     )
 
 
 class Settings(NamedTuple):
-    """What all ranks must agree on."""
+    """All ranks must agree on these."""
 
     local_experts: int = 0
     hidden: int = 0

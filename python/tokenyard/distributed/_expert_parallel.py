@@ -1,4 +1,4 @@
-"""expert_mlp across the ranks of a group.
+"""This runs `expert_mlp` across the ranks of a group.
 
 The slots of this rank's own experts stay here, and are computed while the other rows travel.
 """
@@ -22,7 +22,7 @@ from tokenyard.distributed._modes import OP, Dropless, WithCapacity, cut
 
 
 class Deferred(NamedTuple):
-    """An `add` that is computed while the rows travel."""
+    """This `add` is computed while the rows travel."""
 
     compute: Callable[[], Tensor]
     inputs: tuple[Tensor | None, ...]
@@ -116,7 +116,7 @@ def expert_mlp(
     lora_up: LoRA | None = None,
     lora_down: LoRA | None = None,
 ) -> Tensor:
-    """`tokenyard.expert_mlp`, where rank r of `group` holds the r-th block of experts.
+    """Runs `tokenyard.expert_mlp`, where rank r of `group` holds the r-th block of experts.
 
     Every rank must call it, and later run its backward pass, even with no tokens. An expert's
     gradient is the sum over all ranks' tokens.

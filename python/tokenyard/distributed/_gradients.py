@@ -1,4 +1,4 @@
-"""The gradients of experts that are split between ranks: their scale, and their norm."""
+"""These scale and measure the gradients of experts that are split between ranks."""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Expert parallelism inside FSDP2, on a device mesh."""
+"""This is expert parallelism inside FSDP2, on a device mesh."""
 
 import dataclasses
 from functools import cache
@@ -29,13 +29,13 @@ def _expert_ranks(mesh: Any, expert_dim: str) -> int:
 
 
 def _even_dim(weight: Tensor, expert_ranks: int, shards: int) -> int | None:
-    """The first dimension of a rank's block of experts that FSDP2 can cut into equal shards."""
+    """Finds the first dimension of a rank's experts that FSDP2 can cut into equal shards."""
     sizes = len(weight) // expert_ranks, *weight.shape[1:]
     return next((dim for dim, size in enumerate(sizes) if size % shards == 0), None)
 
 
 def _layers_to_split(roots: list[Module], mesh: Any, ranks: int, ignored: set[Any]) -> list[Any]:
-    """Those that no earlier call has split. It changes nothing, so a refusal harms nothing."""
+    """Finds those that no earlier call has split. It changes nothing, so a refusal is harmless."""
     layers: dict[Any, str] = {
         layer: name
         for root in roots
@@ -120,11 +120,13 @@ def _split(owner: Module, layer: Any, mesh: Any, expert_dim: str, options: dict[
         return Shard(_even_dim(weight, experts.size(), shards.size()) or 0)
 
     own = {**options, "ignored_params": dense, "shard_placement_fn": placement}
-    if "mp_policy" in options:  # casting inputs and outputs is for the module that it was given for
+    # Casting inputs and outputs is for the module that it was given for.
+    if "mp_policy" in options:
         own["mp_policy"] = dataclasses.replace(
             options["mp_policy"], output_dtype=None, cast_forward_inputs=False
         )
-    if type(options.get("reshard_after_forward")) is int:  # a number of ranks of the whole mesh
+    # It is a number of ranks of the whole mesh.
+    if type(options.get("reshard_after_forward")) is int:
         own["reshard_after_forward"] = True
     fsdp.fully_shard(layer, mesh=shards, **own)
     layer._mesh_divisor = Divisor(experts.size())
@@ -132,7 +134,7 @@ def _split(owner: Module, layer: Any, mesh: Any, expert_dim: str, options: dict[
 
 
 def fully_shard(module: _Modules, *, mesh: Any, expert_dim: str = "ep", **options: Any) -> _Modules:
-    """`torch.distributed.fsdp.fully_shard`, which also splits the experts of each `nn.MoE` inside.
+    """Runs `torch.distributed.fsdp.fully_shard`, and splits the experts of each `nn.MoE` inside.
 
     Call it on each block and then on the root. Every rank has data of its own, and gradients are
     those of the mean of the ranks' losses. `set_gradient_divide_factor` holds for the experts too.

@@ -1,4 +1,4 @@
-"""The two ways in which rows travel between ranks: dropless, and with a capacity.
+"""Rows travel between ranks in one of two ways: dropless, or with a capacity.
 
 A row travels with its routing: weights, and then expert ids plus one, all as floats. So one
 collective carries both, and a padding row's zeros name no expert.
@@ -18,7 +18,7 @@ OP = "distributed.expert_mlp"
 
 
 class Outgoing(NamedTuple):
-    """What this rank sends."""
+    """This rank sends these."""
 
     planned: Plan
     """This leads from the rank's tokens to the rows that it sends."""

@@ -84,7 +84,7 @@ def watch_optimizers() -> None:
 
 
 class OptimizerState:
-    """An optimiser for `torch.distributed.checkpoint`, with its state under the parameters' names.
+    """This gives `torch.distributed.checkpoint` an optimiser's state under the parameters' names.
 
     Put it in the dict that `save` or `load` takes.
     """

@@ -16,7 +16,7 @@ EXPERT_WEIGHTS = ("w_up", "w_down")
 
 
 class HoldsExperts:
-    """A module whose `EXPERT_WEIGHTS` are split over its `group`, if it has one."""
+    """This module's `EXPERT_WEIGHTS` are split over its `group`, if it has one."""
 
     group: Any
     num_experts: int
@@ -45,13 +45,13 @@ def layers_by_weight() -> dict[int, HoldsExperts]:
 
 
 def is_dtensor(value: object) -> bool:
-    """Without importing DTensor, which is slow."""
+    """Tells without importing DTensor, which is slow."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
 
 def split_weights(model: Module) -> Iterator[tuple[str, Parameter, HoldsExperts]]:
-    """The parameters that differ between ranks, each with its name and its layer."""
+    """Gives the parameters that differ between ranks, each with its name and its layer."""
     owners = layers_by_weight()
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if id(parameter) in owners:
@@ -59,7 +59,7 @@ def split_weights(model: Module) -> Iterator[tuple[str, Parameter, HoldsExperts]
 
 
 def local_part(tensor: Any) -> tuple[Tensor, tuple[slice, ...]]:
-    """What this rank holds of a tensor or a DTensor, and where that lies in the whole."""
+    """Gives what this rank holds of a tensor or a DTensor, and where that lies in the whole."""
     if not is_dtensor(tensor):
         return tensor, tuple(slice(0, size) for size in tensor.shape)
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
@@ -71,7 +71,7 @@ def local_part(tensor: Any) -> tuple[Tensor, tuple[slice, ...]]:
 
 
 def as_shard(block: Tensor, group: Any) -> Tensor:
-    """A DTensor over the same memory. Of plain tensors, a checkpoint keeps one rank's only."""
+    """Makes a DTensor over the same memory. Of plain tensors, a checkpoint keeps one rank's."""
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Shard
 
@@ -84,7 +84,7 @@ def own_block(value: Any, group: Any, num_experts: int) -> Any:
     rank, size = group.rank(), group.size()
     own = slice(rank * num_experts // size, (rank + 1) * num_experts // size)
     if is_dtensor(value) and value.shape[:1] == (num_experts,):
-        value, (held, *_) = local_part(value)  # a saved DTensor remembers the rank that saved it
+        value, (held, *_) = local_part(value)  # A saved DTensor remembers the rank that saved it.
         if held == own:
             return value
         if held != slice(0, num_experts):

@@ -1,4 +1,4 @@
-"""Where a checkpoint keeps each stack of experts, and how one is put together and taken apart."""
+"""This finds each stack of experts in a checkpoint, puts it together, and takes it apart."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -18,7 +18,7 @@ from tokenyard.hf._schemes import Scheme, common_rows, spread_rows
 
 
 class Stack(NamedTuple):
-    """One weight of an experts module."""
+    """This is one weight of an experts module."""
 
     shape: tuple[int, int, int]
     """`[E, out, in]`, even if the module holds it transposed."""
@@ -32,7 +32,7 @@ class Stack(NamedTuple):
 
 
 class Files:
-    """The tensors of safetensors files, which are read only when they are asked for."""
+    """These are the tensors of safetensors files, which are read only when they are asked for."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         opened = [safe_open(path, framework="pt") for path in paths]
@@ -59,7 +59,7 @@ class Pending:
 def find_stems(
     model: Any, transforms: list[Any], stems: Iterable[str]
 ) -> dict[str, list[list[str]]]:
-    """`Stack.stems`, by the name of a parameter, as transformers' own rules would fill it."""
+    """Gives `Stack.stems`, by the name of a parameter, as transformers' own rules would fill it."""
     renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
     converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
     by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
@@ -77,7 +77,7 @@ def find_stems(
                 expert = int(re.findall(r"\.(\d+)\.", stem)[-1])
                 part = converter.source_patterns.index(pattern)
             elif [step for step, _ in steps] != ["Transpose"]:
-                continue  # we cannot do the same to packed weights
+                continue  # We cannot do the same to packed weights.
         found.setdefault(name, {}).setdefault(expert, {})[part] = stem
     return {
         name: [[parts[i] for i in sorted(parts)] for _, parts in sorted(experts.items())]
@@ -126,7 +126,7 @@ def read_stack(name: str, stack: Stack, read: Callable[[str], QuantizedWeight]) 
 
 
 def _apart(weight: QuantizedWeight, count: int, block: Block) -> list[QuantizedWeight]:
-    """The inverse of `_joined`."""
+    """Undoes `_joined`."""
     if count == 1:
         return [weight]
     rows = weight.shape[1] // count
@@ -144,7 +144,7 @@ def _apart(weight: QuantizedWeight, count: int, block: Block) -> list[QuantizedW
 
 
 def write_stack(scheme: Scheme, name: str, stack: Stack, weight: Any) -> dict[str, Tensor]:
-    """Under the keys that it came from, unless a block spans its gates and its ups."""
+    """Writes it under the keys that it came from, unless a block spans its gates and its ups."""
     weight = (weight.mT if stack.is_transposed else weight).cpu()
     if not stack.is_by_expert:
         return _schemes.write(scheme, stack.stems[0][0], weight, is_stack=True)
@@ -167,7 +167,7 @@ def state_of(
     stacks: dict[str, Stack],
     dtype: torch.dtype,
 ) -> dict[str, Any]:
-    """The checkpoint as transformers should see it: `stacks` packed, and all else unpacked."""
+    """Gives the checkpoint as transformers should see it: `stacks` packed, and all else dense."""
 
     def read(stem: str) -> QuantizedWeight:
         if stem not in packed:

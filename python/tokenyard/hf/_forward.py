@@ -1,4 +1,4 @@
-"""The forward pass that transformers' experts modules call."""
+"""transformers' experts modules call this forward pass."""
 
 import importlib
 import inspect
@@ -29,7 +29,7 @@ _KNOWN_OPTIONS = (
     "has_bias",
     "has_gate",
     "has_post_expert_norm",
-    "is_concatenated",  # which only the module's own gate reads
+    "is_concatenated",  # Only the module's own gate reads these.
     "is_transposed",
 )
 # For that decorator, the other parameters and their defaults.
@@ -38,14 +38,14 @@ _warned_of: set[tuple[type, str]] = set()
 
 
 class Adapter(NamedTuple):
-    """One of PEFT's active adapters, as it is passed to an experts module."""
+    """This is one of PEFT's active adapters, as it is passed to an experts module."""
 
     parameter_name: str
     lora: LoRA
 
 
 def has_hook(module: torch.nn.Module) -> bool:
-    """Whether it is an experts module that takes a back end."""
+    """Says whether it is an experts module that takes a back end."""
     return hasattr(module, "is_transposed") and hasattr(module, "has_gate")
 
 
@@ -64,7 +64,7 @@ def _options_we_lack() -> dict[str, Any]:
 
 
 def unknown_option(module: Any) -> str | None:
-    """One that we lack, and that the module has set."""
+    """Gives an option that we lack, and that the module has set."""
     for option, default in _options_we_lack().items():
         if getattr(module, option, default) != default:
             return option
@@ -72,14 +72,14 @@ def unknown_option(module: Any) -> str | None:
 
 
 def takes_factors(module: Any) -> bool:
-    """Whether a call of these experts will reach `adapter_of`."""
+    """Says whether a call of these experts will reach `adapter_of`."""
     if not has_hook(module):
         return hasattr(module, "runs_on_tokenyard")
     return module.config._experts_implementation == "tokenyard" and unknown_option(module) is None
 
 
 def adapter_of(adapters: Sequence[Adapter], name: str, is_transposed: bool) -> LoRA | None:
-    """A weight's active adapters, as one whose rank is their sum."""
+    """Gives a weight's active adapters, as one whose rank is their sum."""
     own = [lora for target, lora in adapters if target == name]
     if not own:
         return None
@@ -91,7 +91,7 @@ def adapter_of(adapters: Sequence[Adapter], name: str, is_transposed: bool) -> L
 
 
 def _own_forward(module: Any, option: str) -> Callable[..., Tensor]:
-    """The module's `forward` from before transformers decorated it. It warns once of the reason."""
+    """Runs the module's `forward` from before transformers decorated it, and warns once of why."""
     if (type(module), option) not in _warned_of:
         _warned_of.add((type(module), option))
         warnings.warn(
@@ -151,7 +151,7 @@ def _experts_forward(
 
 
 def is_peft_wrapper(module: torch.nn.Module) -> bool:
-    """Whether it adapts one parameter of the module that it wraps."""
+    """Says whether it adapts one parameter of the module that it wraps."""
     return "parameter_name" in vars(module)
 
 
@@ -187,6 +187,6 @@ def register() -> None:
         ) from error
     learn_transformers_gates()
     _watch_for_peft()
-    _options_we_lack()  # compiled code then finds them ready
+    _options_we_lack()  # Compiled code then finds them ready.
     ALL_EXPERTS_FUNCTIONS.register("tokenyard", _experts_forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register("tokenyard", _experts_forward)

@@ -1,4 +1,4 @@
-"""The weights of transformers' `FP8Experts`, which keeps codes and scales in two parameters."""
+"""This reads transformers' `FP8Experts`, which keeps codes and scales in two parameters."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Which Activation stands for the gate of a transformers experts module."""
+"""This finds which Activation stands for the gate of a transformers experts module."""
 
 from typing import Any, cast
 
@@ -51,7 +51,7 @@ def _kind_of(module: Any) -> Any:
 
 
 def _kind_without_limit(module: Any) -> Any:
-    """For gates that clamp after the activation, where an Activation clamps before it."""
+    """Serves gates that clamp after the activation, where an Activation clamps before it."""
     return _kind_of(module) if module.limit is None else None
 
 
@@ -76,18 +76,18 @@ def _try_gate(module: Any, gate: Any) -> None:
         recipe = _GATES[gate.__qualname__]
         options = recipe(module)
         if options.get("kind", "") is None:
-            return  # another layer's settings may still allow it
+            return  # Another layer's settings may still allow it.
         expected = reference.activate(pre, Activation(**options))
     except (KeyError, AttributeError, TypeError, ValueError):
         _recipes[gate] = None
         return
-    got = module._apply_gate(pre)  # which may compute in float32
+    got = module._apply_gate(pre)  # That may compute in float32.
     agrees = got.shape == expected.shape and torch.allclose(got, expected, rtol=1e-5, atol=1e-9)
     _recipes[gate] = recipe if agrees and gate.__module__.startswith("transformers.") else None
 
 
 def activation_of(module: Any) -> AnyActivation:
-    """The module's activation: fused if it is known for certain, and otherwise its own code."""
+    """Gives the module's activation: fused if it is known for certain, and else its own code."""
     if not module.has_gate:
         kind = _kind_of(module)
         return module.act_fn if kind is None else Activation(kind, "ungated")
@@ -103,7 +103,7 @@ def activation_of(module: Any) -> AnyActivation:
 
 
 def plain_gate_of(module: Any) -> AnyActivation:
-    """For a module that is known to compute `act_fn(gate) * up` from halves."""
+    """Serves a module that is known to compute `act_fn(gate) * up` from halves."""
 
     def unfused(pre: torch.Tensor) -> torch.Tensor:
         gate, up = pre.chunk(2, -1)

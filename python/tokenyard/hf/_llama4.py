@@ -1,4 +1,4 @@
-"""Llama 4's blocks, which take no back end and would run every expert on every token."""
+"""Llama 4's blocks take no back end, and would run every expert on every token."""
 
 from collections.abc import Sequence
 from typing import Any

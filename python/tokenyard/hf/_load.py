@@ -1,4 +1,4 @@
-"""hf.load."""
+"""`hf.load` loads a transformers model whose experts run on tokenyard."""
 
 import contextlib
 import copy
@@ -88,13 +88,13 @@ def load(
             raise ValueError(f"{_OP}: {option} is not supported: {reason}")
     if (backend := options.setdefault("experts_implementation", "tokenyard")) != "tokenyard":
         raise ValueError(f"{_OP}: experts_implementation is {backend!r}, but must be 'tokenyard'")
-    options.setdefault("use_kernels", False)  # a hub kernel would take the experts' place
+    options.setdefault("use_kernels", False)  # A hub kernel would take the experts' place.
     model_class = model_class or transformers.AutoModelForCausalLM
     hub = {option: options[option] for option in _HUB_OPTIONS if option in options}
     config = options.pop("config", None)
     if isinstance(config, transformers.PreTrainedConfig):
         config = copy.deepcopy(config)
-    else:  # the options that change the configuration are used up here
+    else:  # The options that change the configuration are used up here.
         kept = {
             o: options.pop(o) for o in ("dtype", "torch_dtype", "trust_remote_code") if o in options
         }
@@ -129,7 +129,7 @@ def load(
         request.state = options["state_dict"] = {}
         config.dtype = config.dtype or torch.bfloat16
         if "generation_config" not in options:
-            with contextlib.suppress(OSError):  # the file is optional
+            with contextlib.suppress(OSError):  # The file is optional.
                 options["generation_config"] = transformers.GenerationConfig.from_pretrained(
                     name, **hub
                 )

@@ -1,4 +1,4 @@
-"""hf.patch."""
+"""`hf.patch` makes a loaded model's experts run on tokenyard."""
 
 from typing import Any
 

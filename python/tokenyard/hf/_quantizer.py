@@ -1,4 +1,4 @@
-"""What transformers calls while it loads and saves a model with packed experts."""
+"""transformers calls these while it loads and saves a model with packed experts."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -110,7 +110,7 @@ class Quantizer(HfQuantizer):
             if weight.shape != stack.shape:
                 raise ValueError(f"it has shape {list(weight.shape)}, not {list(stack.shape)}")
             packed = quantize(weight, self.quantization_config.scheme.format)
-        except ValueError as error:  # which transformers would only log
+        except ValueError as error:  # transformers would only log this.
             self.quantization_config.errors.append(
                 ValueError(f"hf.load: {full_layer_name}: {error}")
             )

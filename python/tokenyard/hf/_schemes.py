@@ -1,4 +1,4 @@
-"""How published checkpoints describe, name and store packed weights.
+"""This says how published checkpoints describe, name and store packed weights.
 
 A weight's stem is the key that it would have unpacked, such as `...up_proj.weight`.
 """
@@ -14,7 +14,7 @@ from tokenyard._formats.formats import Block, FormatName
 from tokenyard._formats.weight import QuantizedWeight
 
 _OP = "hf.load"
-_WHOLE = 2**31 - 2  # a block as large as any weight
+_WHOLE = 2**31 - 2  # This block is as large as any weight.
 _KNOWN = "It reads FP8, MXFP4, and compressed-tensors' int4, FP8 and MXFP4."
 
 
@@ -73,7 +73,7 @@ def _compressed_tensors(config: dict[str, Any]) -> Scheme:
 
 
 def scheme_of(config: dict[str, Any], expert_dtype: str | None) -> Scheme:
-    """From a `quantization_config`. It refuses a method that we lack by its name."""
+    """Reads a `quantization_config`. It refuses a method that we lack by its name."""
     method = config.get("quant_method")
     if method == "fp8":
         block: Any = tuple(config.get("weight_block_size") or (_WHOLE, _WHOLE))
@@ -88,7 +88,7 @@ def scheme_of(config: dict[str, Any], expert_dtype: str | None) -> Scheme:
 
 
 def new_config(format: FormatName, is_gpt_oss: bool) -> dict[str, Any]:
-    """The `quantization_config` under which weights from `quantize` are published."""
+    """Gives the `quantization_config` under which weights from `quantize` are published."""
     if format == "fp8":
         return dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
     if format == "mxfp4" and is_gpt_oss:
@@ -112,7 +112,7 @@ def with_dense_modules(config: dict[str, Any], names: list[str]) -> dict[str, An
 def find_packed(
     scheme: Scheme, keys: Collection[str], is_narrow: Callable[[str], bool]
 ) -> dict[str, Keys]:
-    """Each packed weight's keys, by stem. `is_narrow(key)` says that it holds FP8 or int8."""
+    """Gives each packed weight's keys, by stem. `is_narrow(key)` says that it holds FP8 or int8."""
     found = {}
     for key in keys:
         if key.endswith("_g_idx"):
@@ -167,7 +167,7 @@ def read(scheme: Scheme, keys: Keys, tensor: Callable[[str], Tensor]) -> Quantiz
         if inputs % 2 != 0:
             raise _refuse(f"int4 rows of odd length ({keys.codes})")
         codes = codes[..., : inputs // 2]
-        if scheme.has_zeros and keys.zeros is not None:  # eight outputs share a word
+        if scheme.has_zeros and keys.zeros is not None:  # Eight outputs share a word.
             words = tensor(keys.zeros)
             words = words.view(len(codes), -1, 1, words.shape[-1])
             zeros = (words >> _nibble_shifts(words) & 15).flatten(1, 2)
@@ -185,7 +185,7 @@ def read(scheme: Scheme, keys: Keys, tensor: Callable[[str], Tensor]) -> Quantiz
 
 
 def write(scheme: Scheme, stem: str, weight: QuantizedWeight, is_stack: bool) -> dict[str, Tensor]:
-    """The inverse of `read`."""
+    """Undoes `read`."""
     codes, scales = weight.codes, weight.scales
     if scheme.method == "mxfp4":
         if codes.shape[2] % 16 != 0:
@@ -216,7 +216,7 @@ def write(scheme: Scheme, stem: str, weight: QuantizedWeight, is_stack: bool) ->
 
 
 def common_rows(rows: int, block_rows: int) -> int:
-    """The height of blocks that fit both a matrix of `rows` and its own blocks, when another matrix
+    """Gives a height of blocks that fits a matrix of `rows` and its own blocks, when another matrix
     follows it. The fast kernels need a power of two."""
     shared = rows if block_rows >= rows else math.gcd(rows, block_rows)
     return shared & -shared

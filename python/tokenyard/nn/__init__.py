@@ -1,4 +1,4 @@
-"""Modules."""
+"""These are tokenyard's modules."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ __all__ = ["MoE", "RoutingStats", "ScatterCombine"]
 
 
 class ScatterCombine(torch.nn.Module):
-    """`tokenyard.scatter_combine` as a module without parameters.
+    """This is `tokenyard.scatter_combine` as a module without parameters.
 
     >>> ScatterCombine()(torch.ones(3, 1), torch.tensor([1, 0, 1]), torch.full((3,), 0.5), 2)
     tensor([[0.5000],

@@ -1,4 +1,4 @@
-"""nn.MoE."""
+"""`nn.MoE` is a whole block: a router, its experts and an optional shared expert."""
 
 import copy
 import math
@@ -38,7 +38,7 @@ _OP = "MoE"
 
 
 class RoutingStats(NamedTuple):
-    """How one call routed this rank's real tokens."""
+    """This says how one call routed this rank's real tokens."""
 
     balance_loss: Tensor
     """A scalar, which is 1 when the load is even."""
@@ -58,7 +58,7 @@ class _Routed(NamedTuple):
 
 
 class MoE(torch.nn.Module, HoldsExperts):
-    """A router, its experts and an optional shared expert. `forward` changes no state.
+    """This is a router, its experts and an optional shared expert. `forward` changes no state.
 
     Args:
         hidden: H.
@@ -82,11 +82,11 @@ class MoE(torch.nn.Module, HoldsExperts):
     (torch.Size([3, 5, 16]), 30)
     """
 
-    _version = 1  # of the state dict, whose metadata records it
+    _version = 1  # The state dict's metadata records this.
     balance_bias: Tensor | None
     shared_up: Parameter | None
     shared_down: Parameter | None
-    router_dtype: torch.dtype | None = None  # which older pickles lack
+    router_dtype: torch.dtype | None = None  # Older pickles lack this.
 
     def __init__(
         self,
@@ -261,7 +261,7 @@ class MoE(torch.nn.Module, HoldsExperts):
         return y, RoutingStats(balance, z_loss(logits, mask=mask), planned.demand)
 
     def route(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The weights and expert ids `[..., k]` that `forward` would use, before any capacity.
+        """Gives the weights and ids `[..., k]` that `forward` would use, before any capacity.
 
         A masked token's ids are -1.
         """
@@ -276,7 +276,7 @@ class MoE(torch.nn.Module, HoldsExperts):
         if mask is not None:
             checks.like(_OP, "mask", mask, x.shape[:-1], "x", x)
         real = None if mask is None else mask[..., None] != 0
-        logits = self._logits(x if real is None else x.where(real, 0))  # padding may hold NaN
+        logits = self._logits(x if real is None else x.where(real, 0))  # Padding may hold NaN.
         weights, ids = route(
             logits, self.k, bias=self.balance_bias, expert_ids=expert_ids, **self._routing
         )
@@ -305,11 +305,11 @@ class MoE(torch.nn.Module, HoldsExperts):
         )
 
     def _shares(self, logits: Tensor) -> Tensor:
-        """Every expert's score over their sum. Logarithms keep it finite where scores underflow."""
+        """Gives each score over their sum. Logarithms keep it finite where scores underflow."""
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if self._routing["score"] == "sigmoid":
             logits = functional.logsigmoid(logits)
-        elif self._routing["score"] == "sqrtsoftplus":  # below -30, softplus is exp
+        elif self._routing["score"] == "sqrtsoftplus":  # Below -30, softplus is exp.
             logits = (
                 functional.softplus(logits.clamp(min=-30)).log().where(logits > -30, logits) / 2
             )
@@ -324,7 +324,8 @@ class MoE(torch.nn.Module, HoldsExperts):
         """`fully_shard` puts its DTensors in place through here."""
         if name in EXPERT_WEIGHTS and self.group is not None:
             refuse_sharding(name, value, self.group)
-        is_gathered = is_dtensor(value) and value.device_mesh.ndim == 1  # over the experts alone
+        # This is over the experts alone.
+        is_gathered = is_dtensor(value) and value.device_mesh.ndim == 1
         if name in EXPERT_WEIGHTS and self._mesh_divisor and is_gathered:
             self._mesh_divisor.attach(value)
         super().__setattr__(name, value)

@@ -11,7 +11,7 @@ namespace {
 // Streaming wins up to these many slots an expert, on average. docs/performance.md has the times.
 constexpr int64_t kStreamedOnGpu = 2;
 constexpr int64_t kStreamedPackedOnGpu = 20;
-constexpr int64_t kStreamedInWideTeams = 96;
+constexpr int64_t kStreamedPackedOnHopper = 2;
 constexpr int64_t kStreamedOnCpu = 12;
 constexpr int64_t kStreamedBesideAmx = 5;
 constexpr int64_t kStreamedTransposedOnCpu = 8;
@@ -19,13 +19,16 @@ constexpr int64_t kStreamedTransposedOnCpu = 8;
 constexpr int64_t kMostStreamedSlots = 8192;
 /// Beyond this many slots an expert, many experts have several groups.
 constexpr int64_t kSlotsForTeams = 7;
+/// Hopper's packed GEMM has tiles of this many outputs, and does not split K.
+constexpr int64_t kPackedTileOutputs = 256;
 
-bool suits_wide_teams(const Layer& layer, const Machine& machine) {
-  const auto suits = [&](const Linear& linear) {
-    return linear.lora.a.rows == 0 &&
-           choose_gemm(linear, layer.num_experts, 0, 0, machine).kernel == Kernel::kSm90PackedGemm;
+bool fills_hopper(const Layer& layer, const Machine& machine) {
+  const auto is_packed_gemm = [&](const Linear& linear) {
+    return choose_gemm(linear, layer.num_experts, 0, 0, machine).kernel == Kernel::kSm90PackedGemm;
   };
-  return suits(layer.up) && suits(layer.down);
+  const int64_t tiles = ceil_div(std::min(layer.up.outputs(), layer.hidden()), kPackedTileOutputs);
+  return is_packed_gemm(layer.up) && is_packed_gemm(layer.down) &&
+         2 * tiles * layer.num_experts >= machine.gpu.value_or(DeviceInfo{}).multiprocessors;
 }
 
 int64_t streamed_per_expert(const Layer& layer, const Machine& machine) {
@@ -35,25 +38,12 @@ int64_t streamed_per_expert(const Layer& layer, const Machine& machine) {
   }
   const auto is_slow = [](const Linear& of) { return of.packed.is_present && !has_fast_codes(of); };
   if (layer.packed_values() == 0 || is_slow(layer.up) || is_slow(layer.down)) return kStreamedOnGpu;
-  return suits_wide_teams(layer, machine) ? kStreamedInWideTeams : kStreamedPackedOnGpu;
-}
-
-int32_t choose_team(const Layer& layer, int64_t num_slots, const Machine& machine) {
-  if (!machine.gpu || !has_fast_codes(layer.up) || !has_fast_codes(layer.down)) return 1;
-  if (suits_wide_teams(layer, machine)) {
-    // Wide teams do not split K. If they leave most of the GPU idle, they only beat GEMMs.
-    const int64_t tiles = ceil_div(std::min(layer.up.outputs(), layer.hidden()), kWideTeamOutputs);
-    const bool fills_gpu = 2 * tiles * layer.num_experts >= machine.gpu->multiprocessors;
-    if (num_slots >= (fills_gpu ? 1 : kStreamedPackedOnGpu) * layer.num_experts)
-      return kWideTeamGroups;
-  }
-  return num_slots > kSlotsForTeams * layer.num_experts ? kTeamGroups : 1;
+  return fills_hopper(layer, machine) ? kStreamedPackedOnHopper : kStreamedPackedOnGpu;
 }
 
 Product stream_kernel(const Linear& linear, const ConstMatrix& in, int64_t width, int32_t team,
                       const Machine& machine) {
   if (!machine.gpu) return {Kernel::kCpuStream};
-  if (team == kWideTeamGroups) return {Kernel::kWideTeamStream};
   if (!is_aligned(in)) return {Kernel::kPlainStream, "its inputs are not aligned to 16 bytes"};
   if (has_fast_codes(linear)) return {team > 1 ? Kernel::kTeamStream : Kernel::kPackedStream};
   if (linear.packed.is_present)
@@ -80,7 +70,9 @@ bool prefers_torch(const Layer& layer, const Machine& machine) {
 }  // namespace
 
 Choice choose_stream(const Layer& layer, const Batch& batch, const Machine& machine) {
-  const int32_t team = choose_team(layer, batch.num_slots(), machine);
+  const bool has_teams = machine.gpu && has_fast_codes(layer.up) && has_fast_codes(layer.down) &&
+                         batch.num_slots() > kSlotsForTeams * layer.num_experts;
+  const int32_t team = has_teams ? kTeamGroups : 1;
   const ConstMatrix activated(nullptr, layer.dtype(), 0, layer.width());
   return {.path = Path::kStream,
           .obstacle = {},
@@ -108,12 +100,14 @@ Choice choose(const Layer& layer, const Batch& batch, const Machine& machine) {
                       : Choice{prefers_torch(layer, machine) ? Path::kTorchGemm : Path::kGemm,
                                obstacle, gemm(layer.up), gemm(layer.down)};
   choice.most_streamed_slots = most_slots;
+  if (choice.up.kernel == Kernel::kSm90PackedGemm)
+    choice.activation_order = order_for(layer.down, choice.down.kernel);
   return choice;
 }
 
 std::string_view name_of(Kernel kernel) {
   // These are in the order of the enum.
-  constexpr std::array<std::string_view, static_cast<size_t>(Kernel::kWideTeamStream) + 1> kNames{
+  constexpr std::array<std::string_view, static_cast<size_t>(Kernel::kReorder) + 1> kNames{
       "CPU GEMM",
       "Hopper GEMM",
       "Hopper packed GEMM",
@@ -127,7 +121,7 @@ std::string_view name_of(Kernel kernel) {
       "plain stream kernel",
       "packed stream kernel",
       "team stream kernel",
-      "wide-team stream kernel"};
+      "reordering kernel"};
   static_assert(!kNames.back().empty());
   return kNames.at(static_cast<size_t>(kernel));
 }

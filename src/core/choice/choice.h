@@ -63,6 +63,8 @@ struct Choice {
   int64_t most_streamed_slots = -1;
   /// This is StreamJob's `team`.
   int32_t team = 1;
+  /// Hopper's packed GEMM writes the activations in the order in which it will read them.
+  KOrder activation_order = {};
 };
 
 Choice choose(const Layer& layer, const Batch& batch, const Machine& machine);

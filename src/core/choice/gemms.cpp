@@ -6,7 +6,7 @@
 namespace tokenyard::detail {
 namespace {
 
-/// From this many rows an expert, dequantising for each tile costs more than doing it once.
+/// From this many rows an expert, the portable GEMM is quicker on weights dequantised once.
 constexpr int64_t kRowsForDequantizingFirst = 768;
 /// Scratch holds an eighth of the packed values. A weight that has no other way gets at least this
 /// many, so that small experts do not take a launch each.
@@ -29,6 +29,7 @@ std::string_view sm90_obstacle(const Linear& linear, int32_t num_experts) {
   const Packed& packed = linear.packed;
   const int64_t stride = packed.is_present ? packed.expert_stride : linear.expert_stride;
   if (stride == 0 && num_experts > 1) return "TMA cannot give all experts the same weight";
+  if (packed.is_present && packed.rows % 8 != 0) return "its outputs are no multiple of 8";
   return suits_tma(packed.is_present ? packed.codes : linear.weight, stride)
              ? ""
              : "the weight's rows are not aligned to 16 bytes";
@@ -42,6 +43,13 @@ bool sm90_takes_operands(const GemmJob& job) {
          suits_tma(job.low_rows) &&
          suits_tma(job.low_linear.weight, job.low_linear.expert_stride) &&
          suits_tma(job.out, job.out_stride) && suits_tma(job.pre) && suits_tma(job.grad_pre);
+}
+
+/// Forward, its rows are reordered first, from any address. It reads biases one at a time.
+bool sm90_packed_takes_operands(const GemmJob& job) {
+  return (!job.linear.transposed || (job.rows.rows > 0 && suits_tma(job.rows))) &&
+         job.width() % 8 == 0 && is_aligned(job.out) && is_aligned(job.pre) &&
+         is_aligned(job.grad_pre);
 }
 
 bool portable_takes_vectors(const GemmJob& job) {
@@ -84,8 +92,9 @@ Product choose_gemm(const Linear& linear, int32_t num_experts, int64_t num_rows,
   const int64_t values = linear.packed.values();
   if (values == 0) return direct;
   const bool must = !(machine.gpu ? has_fast_codes(linear) : linear.packed.is_regular);
-  const bool pays = machine.gpu && num_rows >= kRowsForDequantizingFirst * num_experts &&
-                    sm90_obstacle(linear, num_experts).empty();
+  const bool pays = direct.kernel == Kernel::kPortableGemm &&
+                    sm90_obstacle(linear, num_experts).empty() &&
+                    num_rows >= kRowsForDequantizingFirst * num_experts;
   const int64_t room =
       std::max({packed_values / 8, must ? values : 0, must ? kFewestDequantizedValues : 0});
   if (!(must || pays) || room < values) return direct;
@@ -96,7 +105,8 @@ Product choose_gemm(const Linear& linear, int32_t num_experts, int64_t num_rows,
 
 Product choose_gemm(const GemmJob& job, const Machine& machine) {
   const Product best = for_weight(job.linear, job.schedule.num_experts, job.dtype(), machine);
-  if (!machine.gpu) return best;
+  const bool is_packed_gemm = best.kernel == Kernel::kSm90PackedGemm;
+  if (!machine.gpu || (is_packed_gemm && sm90_packed_takes_operands(job))) return best;
   if (!portable_takes_vectors(job)) {
     return {Kernel::kUnalignedGemm, job.dtype() == DType::kFloat64
                                         ? "it needs a narrower dtype than float64"
@@ -107,7 +117,8 @@ Product choose_gemm(const GemmJob& job, const Machine& machine) {
   if (is_plain && job.width() <= kNarrowColumns && size_of(job.dtype()) == 2 &&
       !job.linear.packed.is_present)
     return {Kernel::kNarrowGemm};
-  if (best.kernel == Kernel::kPortableGemm || sm90_takes_operands(job)) return best;
+  if (best.kernel == Kernel::kPortableGemm || (!is_packed_gemm && sm90_takes_operands(job)))
+    return best;
   return {Kernel::kPortableGemm, "an operand is empty, or TMA cannot stride through it"};
 }
 

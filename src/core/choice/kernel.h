@@ -1,9 +1,9 @@
 #pragma once
 
-#include <cstdint>
 #include <stdexcept>
 #include <string>
-#include <string_view>
+
+#include "core/gemm/linear.h"
 
 namespace tokenyard::detail {
 
@@ -21,13 +21,19 @@ enum class Kernel : uint8_t {
   kPlainStream,
   kPackedStream,
   kTeamStream,
-  kWideTeamStream,
+  kReorder,
 };
 
 /// A job of at most this many columns is like a LoRA's, whose time is that of reading its rows.
 constexpr int kNarrowColumns = 64;
 
 std::string_view name_of(Kernel kernel);
+
+/// This is the order in which a kernel takes a weight's inputs.
+inline KOrder order_for(const Linear& linear, Kernel kernel) {
+  return {kernel == Kernel::kSm90PackedGemm && !linear.transposed ? linear.packed.codes_per_byte
+                                                                  : 0};
+}
 
 /// A launcher calls this for a form that it lacks, which would otherwise leave its output
 /// unwritten.

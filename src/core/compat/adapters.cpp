@@ -6,7 +6,8 @@
 namespace tokenyard::detail {
 namespace {
 
-/// Checks either direction between `scores` and `weights`. Rows beyond the last expert are skipped.
+/// This checks either direction between `scores` and `weights`. Rows beyond the last expert are
+/// skipped.
 RowMap score_row_map(const Check& check, const ConstMatrix& scores, const ConstMatrix& weights,
                      const Plan& plan, int64_t capacity) {
   RowMap row_map = check.row_map(plan);

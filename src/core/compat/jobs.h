@@ -1,4 +1,4 @@
-// Checked arguments of the drop-ins' index work. An absent matrix has null data.
+// These jobs describe the drop-ins' index work. An absent matrix has null data.
 #pragma once
 
 #include "core/plan/jobs.h"
@@ -6,7 +6,7 @@
 namespace tokenyard::detail {
 
 struct DestinationsJob {
-  ConstMatrix mask;  // optional
+  ConstMatrix mask;  // It is optional.
   ConstMatrix dest_idx;
   int32_t num_rows;
   int32_t* rows;
@@ -18,8 +18,8 @@ struct DestinationsJob {
   }
 };
 
-/// A plan with k = 1 that cuts `num_rows` tokens into chunks of `sizes`, and lays these out in
-/// `order`. Both are columns. Sizes and places out of range count as empty chunks.
+/// This makes a plan with k = 1 that cuts `num_rows` tokens into chunks of `sizes`, and lays these
+/// out in `order`. Both are columns. Sizes and places out of range count as empty chunks.
 struct ChunksJob {
   ConstMatrix sizes;
   ConstMatrix order;
@@ -43,11 +43,11 @@ struct ChunksJob {
   }
 };
 
-/// Moves values between scores [T, E] and slots [T, k], either way.
+/// This moves values between scores [T, E] and slots [T, k], either way.
 struct ScoresJob {
   ConstMatrix in;
   Matrix out;
-  RowMap row_map;  // num_rows is E * capacity
+  RowMap row_map;  // Its num_rows is E * capacity.
   int32_t capacity;
 
   [[nodiscard]] TOKENYARD_INLINE int32_t expert(int32_t token, int32_t choice) const {

@@ -21,7 +21,7 @@ class Backward {
     void* shared = arena.matrix(dtype, rows, greater(layer.width(), layer.hidden())).data;
     weighted_ = {shared, dtype, rows, layer.width()};
     grad_rows_ = {shared, dtype, rows, layer.hidden()};
-    dots_ = arena.matrix(sum_dtype(dtype), rows, ceil_div(layer.width(), kDotColumns));
+    dots_ = arena.matrix(sum_dtype(dtype), rows, ceil_div(layer.width(), kPackedDotColumns));
     tile_sums_ = gemms_.tile_sums(arena, greater(layer.up.outputs(), layer.hidden()));
   }
 
@@ -38,22 +38,25 @@ class Backward {
     down_.prepare();
 
     if (passes_activation || out.down.lora_a) down_.project_gradient({grad, true});
+    Matrix dots = dots_;
     if (passes_activation || sums_over_rows(out.down)) {
-      gemms_.run("dA",
-                 down_.backward({.epilogue = Epilogue::kActivateBackward,
-                                 .rows = grad,
-                                 .gathers = true,
-                                 .linear = layer.down.adjoint(),
-                                 .out = sums_over_rows(out.down) ? weighted_ : Matrix(),
-                                 .activation = layer.activation,
-                                 .pre = saved.pre,
-                                 .grad_pre = grad_pre_,
-                                 .dots = dots_,
-                                 .skips_product = !passes_activation}),
-                 call_.choice.down);
+      const Kernel kernel =
+          gemms_.run("dA",
+                     down_.backward({.epilogue = Epilogue::kActivateBackward,
+                                     .rows = grad,
+                                     .gathers = true,
+                                     .linear = layer.down.adjoint(),
+                                     .out = sums_over_rows(out.down) ? weighted_ : Matrix(),
+                                     .activation = layer.activation,
+                                     .pre = saved.pre,
+                                     .grad_pre = grad_pre_,
+                                     .dots = dots_,
+                                     .skips_product = !passes_activation}),
+                     call_.choice.down);
+      if (kernel != Kernel::kSm90PackedGemm) dots.cols = ceil_div(layer.width(), kDotColumns);
     }
     if (out.weights && call_.batch.num_slots() > 0) {
-      const RoutingGradientJob job{gemms_.tiles, row_map,         dots_,
+      const RoutingGradientJob job{gemms_.tiles, row_map,         dots,
                                    grad,         layer.down.bias, *out.weights};
       call_.launch("routing weights' gradient",
                    [&](const auto& on) { backend::routing_gradient(on, job); });

@@ -10,24 +10,13 @@ class StreamForward {
   StreamForward(Arena& arena, const LayerCall& call) : call_(call) {
     const Layer& layer = call.layer;
     const int64_t slots = call.batch.num_slots();
-    const int32_t team = call.choice.team;
-    const bool is_wide = team == kWideTeamGroups;
-    const auto inputs = [&](int64_t count, int64_t cols) {
-      Matrix padded =
-          arena.matrix(layer.dtype(), count, round_up(cols, is_wide ? kReorderedInputs : 1));
-      padded.cols = cols;
-      return padded;
-    };
     rows_ = arena.take<int32_t>(slots);
     counts_ = arena.take<int32_t>(layer.num_experts);
-    groups_ = arena.take<SlotGroup>(most_groups(slots, layer.num_experts, team));
-    activated_ = inputs(slots, layer.width());
+    groups_ = arena.take<SlotGroup>(most_groups(slots, layer.num_experts, call.choice.team));
+    activated_ = arena.matrix(layer.dtype(), slots, layer.width());
     results_ = arena.matrix(layer.dtype(), slots, layer.hidden());
     low_up_ = arena.take<float>(slots * layer.up.lora.a.rows);
     low_down_ = arena.take<float>(slots * layer.down.lora.a.rows);
-    if (!is_wide) return;
-    wide_ = {inputs(call.batch.x.rows, layer.hidden()), arena.take<uint32_t>(2),
-             arena.take<uint32_t>(most_groups(slots, layer.num_experts, team) / team)};
   }
 
   void run(const ForwardArguments& given) const {
@@ -46,7 +35,6 @@ class StreamForward {
                        .groups = groups_,
                        .team = choice.team,
                        .counts = counts_,
-                       .wide = wide_,
                        .low = low_up_};
     StreamJob down = up;
     down.in = activated_;
@@ -79,7 +67,6 @@ class StreamForward {
   /// Each product has its own, as the second may start before the first has ended.
   float* low_up_;
   float* low_down_;
-  WideTeamScratch wide_;
 };
 
 class GemmForward {
@@ -90,7 +77,7 @@ class GemmForward {
         results_(arena.matrix(call.layer.dtype(), call.batch.num_rows(), call.layer.hidden())),
         gemms_(arena, call),
         up_(arena, gemms_, call.layer.up, false),
-        down_(arena, gemms_, call.layer.down, false) {
+        down_(arena, gemms_, call.layer.down, false, call.choice.activation_order) {
     if (call.batch.plan_rows) return;
     const auto array = [&](int64_t size) { return std::span(arena.take<int32_t>(size), size); };
     const auto& [launch, layer, batch, choice] = call;
@@ -126,6 +113,8 @@ class GemmForward {
                             .gathers = true,
                             .linear = layer.up,
                             .out = activated_,
+                            .out_order = call_.choice.activation_order,
+                            .spare = results_,
                             .activation = layer.activation,
                             .pre = saved.pre},
                            saved.low),
@@ -135,6 +124,8 @@ class GemmForward {
                               .rows = activated_,
                               .linear = layer.down,
                               .out = results_,
+                              .rows_order = call_.choice.activation_order,
+                              .spare = activated_,
                               .is_weighted = true},
                              down_.low_inputs),
                call_.choice.down);

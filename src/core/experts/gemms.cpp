@@ -29,16 +29,25 @@ void Gemms::schedule(const RowMap& row_map, const Plan& plan,
   launch("schedule", [&](const auto& on) { backend::schedule(on, job); });
 }
 
-void Gemms::launch_gemm(std::string_view name, const GemmJob& job) const {
+Kernel Gemms::launch_gemm(std::string_view name, GemmJob job) const {
   const Product product = choose_gemm(job, launch.machine);
+  if (const KOrder order = order_for(job.linear, product.kernel); order != job.rows_order) {
+    // Each token is reordered once, unless a plan has fewer rows than tokens.
+    const bool gathers = job.rows.rows == 0 || job.rows.rows > job.spare.rows;
+    if (!gathers) job.spare.rows = job.rows.rows;
+    const GemmJob pass{job.epilogue, tiles, job.rows, gathers, {}, job.spare, {}, order};
+    launch("reorder", [&](const auto& on) { backend::gemm(on, pass, Kernel::kReorder); });
+    job.rows = job.spare, job.rows_order = order, job.gathers = job.gathers && !gathers;
+  }
   launch(name, [&](const auto& on) { backend::gemm(on, job, product.kernel); }, &product);
+  return product.kernel;
 }
 
-void Gemms::run(std::string_view name, GemmJob job, const Product& product, bool by_token) const {
+Kernel Gemms::run(std::string_view name, GemmJob job, const Product& product, bool by_token) const {
   job.schedule = tiles;
   if (!by_token) job.schedule.tokens = tiles.own_rows;
   const bool is_for_weights = job.epilogue == Epilogue::kWeightGradient;
-  if (job.width() == 0 || (is_for_weights ? job.rows.cols : tiles.num_rows) == 0) return;
+  if (job.width() == 0 || (is_for_weights ? job.rows.cols : tiles.num_rows) == 0) return {};
   // A product that reads no weight needs no kernel for its codes.
   if (job.size_k() == 0 && job.linear.packed.is_present)
     job.linear = job.linear.dequantized(job.rows.data);
@@ -68,6 +77,7 @@ void Gemms::run(std::string_view name, GemmJob job, const Product& product, bool
            });
     launch_gemm(name, part);
   }
+  return product.kernel;
 }
 
 void Gemms::weight_gradient(const Linear& linear, const LinearGradients& out,

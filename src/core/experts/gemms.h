@@ -23,9 +23,9 @@ class Gemms {
                 bool has_weight_gradients) const;
 
   /// `product` is the choice for the job's weight. Without `by_token`, a gather reads each row
-  /// itself and leaves padding out.
-  void run(std::string_view name, GemmJob job, const Product& product = {},
-           bool by_token = true) const;
+  /// itself and leaves padding out. This returns the kernel that ran.
+  Kernel run(std::string_view name, GemmJob job, const Product& product = {},
+             bool by_token = true) const;
 
   /// This multiplies the `gathered` side of `linear` by the `other` side.
   void weight_gradient(const Linear& linear, const LinearGradients& out,
@@ -43,7 +43,7 @@ class Gemms {
   Schedule tiles;
 
  private:
-  void launch_gemm(std::string_view name, const GemmJob& job) const;
+  Kernel launch_gemm(std::string_view name, GemmJob job) const;
 
   Matrix dequantized_;
   /// This is the schedule of the experts that are dequantised together.

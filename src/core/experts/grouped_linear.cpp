@@ -16,7 +16,10 @@ class LinearCall {
                              linear.packed.values() * num_experts, launch.machine)),
         gemms_(arena, launch, num_rows, num_experts, linear.weight.dtype,
                product_.dequantized_experts * linear.packed.values()),
-        tile_sums_(gemms_.tile_sums(arena, linear.outputs())) {}
+        tile_sums_(gemms_.tile_sums(arena, linear.outputs())),
+        spare_(arena.matrix(linear.weight.dtype,
+                            product_.kernel == Kernel::kSm90PackedGemm ? num_rows : 0,
+                            linear.inputs())) {}
 
   void forward(const ConstMatrix& rows, const Plan& plan, const Matrix& out) const {
     kCheck.result("out", out, rows.dtype, rows.rows, linear_.outputs(),
@@ -53,8 +56,10 @@ class LinearCall {
   /// This writes out = map(in), with zeros in its padding rows.
   void apply(const Linear& map, const ConstMatrix& in, const RowMap& row_map,
              const Matrix& out) const {
-    gemms_.run("linear", {.epilogue = Epilogue::kLinear, .rows = in, .linear = map, .out = out},
-               product_);
+    gemms_.run(
+        "linear",
+        {.epilogue = Epilogue::kLinear, .rows = in, .linear = map, .out = out, .spare = spare_},
+        product_);
     if (out.rows * out.cols == 0) return;
     gemms_.launch("padding", [&](const auto& on) { backend::zero_padding(on, row_map, out); });
   }
@@ -63,6 +68,7 @@ class LinearCall {
   Product product_;
   Gemms gemms_;
   Matrix tile_sums_;
+  Matrix spare_;
 };
 
 Linear checked(const ExpertLinear& given, int64_t num_rows, int64_t num_experts, DType dtype) {

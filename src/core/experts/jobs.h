@@ -1,9 +1,9 @@
 // These are the checked arguments of the layer's steps that are no GEMMs.
 #pragma once
 
+#include "core/gemm/linear.h"
 #include "core/plan/jobs.h"
 #include "tokenyard/activation.h"
-#include "tokenyard/lora.h"
 
 namespace tokenyard::detail {
 
@@ -19,7 +19,7 @@ struct ActivateJob {
   Matrix grad_pre = {};
   Matrix grad_weights = {};
 
-  /// A row's slot, or -1 for padding.
+  /// This is a row's slot, or -1 for padding.
   [[nodiscard]] TOKENYARD_INLINE int32_t slot(int32_t row) const {
     return row_map.is_padding(row) ? -1 : row_map.sources[row];
   }
@@ -42,11 +42,12 @@ FactorView<Void> transpose(const FactorView<Void>& of) {
   return {of.data, of.dtype, of.cols, of.rows, of.expert_stride, of.col_stride, of.row_stride};
 }
 
-/// Converts a factor to another dtype and layout. Where `out` is the larger, it gets zeros.
+/// This converts a factor to another dtype and layout. Where `out` is the larger, it gets zeros.
 struct CopyFactorJob {
   int32_t num_experts;
   ConstFactor in;
   Factor out;
+  KOrder order;  // This is that of the columns of `out`.
 };
 
 }  // namespace tokenyard::detail

@@ -1,4 +1,4 @@
-// The small number types that packed formats are made of, and the record that describes a format.
+// Packed formats are made of these small number types, and described by a FormatInfo.
 #pragma once
 
 #include <cfloat>

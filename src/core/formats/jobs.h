@@ -6,14 +6,14 @@
 
 namespace tokenyard::detail {
 
-/// Block b of all experts' gets the b-th scale.
+/// Blocks are numbered through all experts, and block b gets the b-th scale.
 struct QuantizeJob {
   ConstMatrix weight;
-  Packed like;  // the outputs, as they will be read
+  Packed like;  // These are the outputs, as they will be read.
   int64_t num_blocks;
 
   struct Place {
-    int64_t row;  // of `weight` and of the codes
+    int64_t row;  // It is a row of `weight` and of the codes.
     int32_t col;
     int32_t rows;
     int32_t cols;
@@ -53,7 +53,7 @@ struct QuantizeJob {
       const_cast<uint8_t*>(like.zeros)[at.scale] = static_cast<uint8_t>(scale.zero);
   }
 
-  /// Writes the byte that starts at column `col`. value_at(col) reads that row.
+  /// This writes the byte that starts at column `col`. value_at(col) reads that row.
   TOKENYARD_CALLS_ANY
   template <class Format, class ValueAt>
   TOKENYARD_INLINE void encode(int64_t row, int32_t col, Scale scale, ValueAt value_at) const {
@@ -65,8 +65,8 @@ struct QuantizeJob {
   }
 
  private:
-  /// Returns the nearest code whose value is finite in the weight's own dtype. Each step towards
-  /// zero is smaller than the gap between any two codes.
+  /// This returns the nearest code whose value is finite in the weight's own dtype. Each step
+  /// towards zero is smaller than the gap between any two codes.
   template <class Format>
   [[nodiscard]] TOKENYARD_INLINE uint32_t nearest_finite(float scaled, Scale scale) const {
     const float overflow = weight.dtype == DType::kFloat16    ? 65520

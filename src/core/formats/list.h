@@ -1,4 +1,4 @@
-// The list of formats. The kernels' tables, the build's instances and Python's table come from it.
+// The kernels' tables, the build's instances and Python's table all come from this list.
 //
 // A format derives from its `Code`, and names its `ByteScale` and its `kInfo`. Its fit(low, high)
 // gives the Scale of a block with these finite extremes, where low <= 0 <= high.

@@ -1,4 +1,4 @@
-// A checked QuantizedWeight, as kernels take it, and the plain way to read it.
+// A Packed is a checked QuantizedWeight. Kernels take it, and it has the plain way to read one.
 #pragma once
 
 #include "core/formats/list.h"
@@ -11,8 +11,8 @@ struct Packed {
   bool is_present = false;
   WeightFormat format = WeightFormat::kFp8;
   uint8_t codes_per_byte = 1;
-  /// Whether all rows are aligned vectors of whole runs, which each lie within a block, and the two
-  /// shifts give a place's block.
+  /// This is true if all rows are aligned vectors of whole runs, which each lie within a block. The
+  /// two shifts then give a place's block.
   bool is_regular = false;
   uint8_t row_shift = 0;
   uint8_t col_shift = 0;
@@ -20,7 +20,7 @@ struct Packed {
   int32_t cols = 0;
   int32_t block_rows = 1;
   int32_t block_cols = 1;
-  int32_t blocks_down = 0;  // of one expert
+  int32_t blocks_down = 0;  // It counts one expert's.
   ConstMatrix codes;
   int64_t expert_stride = 0;
   ConstMatrix scales;
@@ -33,7 +33,7 @@ struct Packed {
     return row_of<uint8_t>(codes, row) + expert * expert_stride;
   }
 
-  /// The index of an expert's first scale and zero.
+  /// This is the index of an expert's first scale and zero.
   [[nodiscard]] TOKENYARD_INLINE int64_t first_scale(int64_t expert) const {
     return expert * blocks_down * scales.stride;
   }
@@ -51,7 +51,7 @@ struct Packed {
     return scale;
   }
 
-  /// Calls take(i, value) for `count` values of a row, from `col` on. It serves any shape.
+  /// This calls take(i, value) for `count` values of a row, from `col` on. It serves any shape.
   TOKENYARD_CALLS_ANY
   template <class Widen, class Take>
   TOKENYARD_INLINE void dequantize(int64_t expert, int32_t row, int32_t col, int count, Widen widen,

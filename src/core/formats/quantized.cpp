@@ -11,7 +11,7 @@ namespace tokenyard {
 namespace detail {
 namespace {
 
-/// The shift that divides any index below `size` by `block`, if there is one.
+/// This is the shift that divides any index below `size` by `block`, if there is one.
 std::optional<uint8_t> shift_for(int32_t block, int32_t size) {
   if (block >= size) return 31;
   const auto bits = static_cast<uint32_t>(block);

@@ -1,4 +1,4 @@
-// The activations and their slopes, written once for scalars and for SIMD vectors.
+// The activations and their slopes are written here once for scalars and for SIMD vectors.
 //
 // `Math` supplies the types Value and Scalar, sigmoid(x), and normal(x, cdf, pdf). Everything here
 // is a member of a template on it, so each instruction set's copy has its own name.
@@ -16,12 +16,12 @@ class Formulas {
   using Scalar = typename Math::Scalar;
   using Kind = Activation::Kind;
 
-  /// What the backward pass makes of one column of weight * activation(gate, up).
+  /// The backward pass makes these of one column of weight * activation(gate, up).
   struct Gradients {
     Value gate;
     Value up;
-    Value weight;    // this column's share
-    Value weighted;  // the product itself, which the next weight's gradient needs
+    Value weight;    // This is the column's share.
+    Value weighted;  // This is the product itself, which the next weight's gradient needs.
   };
 
   /// kIsPlain is for a gate and nothing else: no limit, offset or alpha.
@@ -41,8 +41,9 @@ class Formulas {
            limit_ == static_cast<Scalar>(__builtin_huge_val());
   }
 
-  /// Calls visit(tag), for the functions below, or does nothing for an unknown kind. This keeps the
-  /// branch on the kind out of the loops. Most models use plain SwiGLU, which takes half the work.
+  /// This calls visit(tag), for the functions below, or does nothing for an unknown kind. That
+  /// keeps the branch on the kind out of the loops. Most models use plain SwiGLU, which takes half
+  /// the work.
   TOKENYARD_CALLS_ANY
   template <class Visit>
   TOKENYARD_INLINE void visit_kind(Visit visit) const {
@@ -77,7 +78,7 @@ class Formulas {
   }
 
  private:
-  /// A result, and its derivatives by gate and by up.
+  /// This is a result, and its derivatives by gate and by up.
   struct Result {
     Value value;
     Value by_gate;
@@ -108,7 +109,7 @@ class Formulas {
     if constexpr (kKind == Kind::kSilu) {
       return times_sigmoid(x, x * alpha, zero + alpha, slope);
     } else if constexpr (kKind == Kind::kGeluTanh) {
-      constexpr auto kLinear = static_cast<Scalar>(1.5957691216057308);  // 2 sqrt(2 / pi)
+      constexpr auto kLinear = static_cast<Scalar>(1.5957691216057308);  // This is 2 sqrt(2 / pi).
       constexpr auto kCubic = static_cast<Scalar>(1.5957691216057308 * 0.044715);
       return times_sigmoid(x, x * (x * x * kCubic + kLinear), x * x * (3 * kCubic) + kLinear,
                            slope);

@@ -1,4 +1,4 @@
-// One description of a grouped GEMM, for every pass and back end. An absent matrix has null data.
+// A GemmJob describes a grouped GEMM for every pass and back end. An absent matrix has null data.
 #pragma once
 
 #include "core/gemm/gates.h"
@@ -7,35 +7,40 @@
 
 namespace tokenyard::detail {
 
-/// What becomes of the sums before their one rounding. In the first three, the sums are
+/// An epilogue finishes the accumulators before their one rounding. In the first three, those hold
 /// `linear`'s outputs for each of an expert's rows, bias included.
 enum class Epilogue : uint8_t {
-  /// out = the sums, times the row's routing weight if `is_weighted`, and otherwise times `scale`.
+  /// `out` gets them times the row's routing weight if `is_weighted`, and otherwise times `scale`.
   kLinear,
-  /// out = activation(sums), and `pre`, if present, gets the sums.
+  /// `out` gets their activation, and `pre`, if it is present, gets them as they are.
   kActivate,
-  /// The sums are the gradient of the weighted activation of `pre`. It writes `grad_pre`, `dots`
-  /// and, if present, out = that weighted activation. Padding rows become zeros.
+  /// They are the gradient of the weighted activation of `pre`. It writes `grad_pre`, `dots` and,
+  /// if `out` is present, that weighted activation. Padding rows become zeros.
   kActivateBackward,
-  /// Each expert's out = its rows' transpose times its rows of `right`. The depth is its rows.
+  /// Each expert's `out` is its rows' transpose times its rows of `right`, so K runs over its rows.
   kWeightGradient,
 };
 
-/// The activation's columns that add up to one of `dots`.
+/// So many of the activation's columns add up to one of `dots`.
 constexpr int kDotColumns = 64;
+constexpr int kPackedDotColumns = 32;  // This holds in Hopper's packed GEMM.
 
 struct GemmJob {
   Epilogue epilogue;
   Schedule schedule = {};
-  /// [R, n], or with `gathers` what the schedule's tokens index. Padding then reads as zeros.
+  /// These are [R, n], or with `gathers` what the schedule's tokens index.
   ConstMatrix rows;
   bool gathers = false;
   /// A weight's gradient reads only `allows_tf32` of it.
   Linear linear = {};
   Matrix out = {};
+  /// If the kernel needs `rows` in another order, they are first put so in `spare`, [R, n].
+  KOrder rows_order = {};
+  KOrder out_order = {};
+  Matrix spare = {};
 
-  /// A second stretch of depth, whose products join the sums: [R, r] rows, which are never
-  /// gathered, times a dense map that is transposed as `linear` is.
+  /// These are a LoRA's second stretch of K: [R, r] rows, which are never gathered, times a dense
+  /// map that is transposed as `linear` is.
   ConstMatrix low_rows = {};
   Linear low_linear = {};
 
@@ -45,16 +50,16 @@ struct GemmJob {
   Activation activation = {};
   Matrix pre = {};
   Matrix grad_pre = {};
-  /// [R, ceil(I / kDotColumns)] shares of the routing weight's gradient, in the dtype of the sums.
+  /// These are each row's shares of the routing weight's gradient, in the accumulators' dtype.
   Matrix dots = {};
-  /// Backward, takes the sums for zeros, when only the weighted activation is wanted.
+  /// This leaves the accumulators at zero, when backward wants only the weighted activation.
   bool skips_product = false;
 
-  /// [R, n], finite in padding rows.
+  /// This is [R, n], and is finite in padding rows.
   ConstMatrix right = {};
-  /// Elements from one expert's `out` to the next.
+  /// This counts the elements from one expert's `out` to the next.
   int64_t out_stride = 0;
-  /// Whether `out` is stored with the columns of `right` as its rows.
+  /// This says whether `out` is stored with the columns of `right` as its rows.
   bool transposes_out = false;
 
   [[nodiscard]] TOKENYARD_INLINE DType dtype() const { return rows.dtype; }
@@ -62,7 +67,7 @@ struct GemmJob {
     return activation.layout != Activation::Layout::kUngated;
   }
 
-  /// The depth of the first three forms.
+  /// This is K in the first three forms.
   [[nodiscard]] TOKENYARD_INLINE int32_t size_k() const {
     return skips_product ? 0 : static_cast<int32_t>(rows.cols);
   }
@@ -71,12 +76,12 @@ struct GemmJob {
     return skips_product ? 0 : static_cast<int32_t>(low_rows.cols);
   }
 
-  /// How many sums make one column of the result.
+  /// A gate and its up make one column of the result.
   [[nodiscard]] TOKENYARD_INLINE int accumulators_per_column() const {
     return epilogue == Epilogue::kActivate && is_gated() ? 2 : 1;
   }
 
-  /// The result's columns, which a tile takes a run of.
+  /// This counts the result's columns.
   [[nodiscard]] TOKENYARD_INLINE int32_t width() const {
     return static_cast<int32_t>(epilogue == Epilogue::kWeightGradient ? right.cols
                                 : accumulators_per_column() == 2      ? linear.outputs() / 2
@@ -90,7 +95,7 @@ struct GemmJob {
             is_paired ? accumulators / 2 : accumulators};
   }
 
-  /// The row of `rows` behind a row of the plan, or -1.
+  /// This is the row of `rows` behind a row of the plan, or -1.
   [[nodiscard]] TOKENYARD_INLINE int32_t source(int32_t row) const {
     return gathers ? schedule.tokens[row] : row;
   }
@@ -105,14 +110,14 @@ struct GemmJob {
   }
 };
 
-/// out[e] = the sum of expert e's rows, each times its routing weight if `is_weighted`. This is a
+/// out[e] is the sum of expert e's rows, each times its routing weight if `is_weighted`. This is a
 /// bias's gradient. Each tile is summed first, so a busy expert takes no longer than the others.
 struct SegmentSumsJob {
   Schedule schedule;
   ConstMatrix rows;
   bool gathers;
   bool is_weighted;
-  Matrix tile_sums;  // scratch of [most_tiles, n], in the dtype of the sums
+  Matrix tile_sums;  // This is scratch of [most_tiles, n], in the accumulators' dtype.
   Matrix out;
 };
 

@@ -6,7 +6,25 @@
 
 namespace tokenyard::detail {
 
-/// A checked ExpertLinear, as kernels take it. An absent bias has null data.
+/// Hopper's packed GEMM gives each of four lanes one word of codes, and reads its pairs where they
+/// lie. So the inputs must follow: the p-th pair of word q meets the places 8p + 2q and the next.
+struct KOrder {
+  /// This is 0 for the natural order. A pair is two neighbouring bytes, or two nibbles four apart.
+  int codes_per_byte = 0;
+
+  bool operator==(const KOrder&) const = default;
+
+  [[nodiscard]] TOKENYARD_INLINE int32_t place(int32_t col) const {
+    if (codes_per_byte == 2) return (col & ~31) | (col & 3) << 3 | (col >> 2 & 7);
+    return codes_per_byte == 1 ? (col & ~14) | (col & 2) << 2 | (col >> 1 & 6) : col;
+  }
+  [[nodiscard]] TOKENYARD_INLINE int32_t column(int32_t at) const {
+    if (codes_per_byte == 2) return (at & ~31) | (at & 7) << 2 | (at >> 3 & 3);
+    return codes_per_byte == 1 ? (at & ~14) | (at & 6) << 1 | (at >> 2 & 2) : at;
+  }
+};
+
+/// A Linear is a checked ExpertLinear, as kernels take it. An absent bias has null data.
 struct Linear {
   ConstMatrix weight = {};
   int64_t expert_stride = 0;
@@ -25,7 +43,7 @@ struct Linear {
     return transposed ? weight.cols : weight.rows;
   }
 
-  /// One expert's weight, as it is stored.
+  /// This is one expert's weight, as it is stored.
   [[nodiscard]] TOKENYARD_INLINE ConstMatrix of(int32_t expert) const {
     return {address_of(weight, 0, expert * expert_stride), weight.dtype, weight.rows, weight.cols,
             weight.stride};

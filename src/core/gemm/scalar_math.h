@@ -1,4 +1,4 @@
-// The elementary functions of Formulas, for one value at a time.
+// These are the elementary functions of Formulas, for one value at a time.
 #pragma once
 
 #include <cmath>
@@ -11,7 +11,7 @@ TOKENYARD_INLINE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
 TOKENYARD_INLINE float sigmoid(float x) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(1, 1 + expf(-x));  // within 2 ulp, and without exact division's branch
+  return __fdividef(1, 1 + expf(-x));  // This is within 2 ulp, and needs no branch.
 #else
   return 1 / (1 + expf(-x));
 #endif

@@ -9,7 +9,7 @@ namespace tokenyard::detail {
 /// Every kernel cuts an expert's rows into tiles of this height.
 constexpr int kTileRows = 128;
 
-/// An expert's rows, without the padding at their end.
+/// A Segment is an expert's rows, without the padding at their end.
 struct alignas(16) Segment {
   int32_t expert;
   int32_t begin;
@@ -27,13 +27,13 @@ struct Schedule {
   int32_t num_rows = 0;
   int32_t most_tiles = 0;
   int32_t* num_tiles = nullptr;
-  uint32_t* claimed = nullptr;       // a counter for a GEMM's blocks, which each leaves at 0
-  Segment* segments = nullptr;       // [E]
-  Segment* longest_first = nullptr;  // [E], in any order if there are very many
-  Segment* tiles = nullptr;          // [num_tiles] the segment that each one is part of
-  int32_t* tokens = nullptr;         // [R] the row that a gather reads, or -1 for padding
-  int32_t* own_rows = nullptr;       // [R] the row itself, or -1; only with `longest_first`
-  void* weights = nullptr;           // [R] routing weights, in the dtype of the sums
+  uint32_t* claimed = nullptr;       // A GEMM's blocks count here, and leave it at 0.
+  Segment* segments = nullptr;       // There is one for each expert.
+  Segment* longest_first = nullptr;  // These are in any order if there are very many.
+  Segment* tiles = nullptr;          // Each tile is part of this segment.
+  int32_t* tokens = nullptr;         // A gather reads this for each row. Padding has -1.
+  int32_t* own_rows = nullptr;       // Each row has its own number or -1, if the job sorts.
+  void* weights = nullptr;           // Each row has a routing weight, in the accumulators' dtype.
 
   Schedule() = default;
 
@@ -58,14 +58,14 @@ struct ScheduleJob {
   /// Otherwise there are no weights, and a gather reads each row itself and leaves padding out.
   bool by_token = true;
   DType dtype;
-  bool sorts = false;  // whether `longest_first` is wanted
+  bool sorts = false;  // This asks for `longest_first`.
   Schedule out;
 
   [[nodiscard]] TOKENYARD_INLINE int32_t offset(int32_t expert) const {
     return lesser(greater(offsets[expert], 0), row_map.num_rows);
   }
 
-  /// Fills in one row. weight_at(token, choice) reads `weights`.
+  /// This fills in one row. weight_at(token, choice) reads `weights`.
   TOKENYARD_CALLS_ANY
   template <class WeightAt>
   TOKENYARD_INLINE void record_row(int32_t row, WeightAt weight_at) const {

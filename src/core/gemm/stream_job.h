@@ -1,4 +1,4 @@
-// Checked arguments of one of decode's two matrix products.
+// A StreamJob is one of the two products of a streamed layer.
 #pragma once
 
 #include "core/experts/jobs.h"
@@ -8,19 +8,13 @@
 namespace tokenyard::detail {
 
 constexpr int kGroupSlots = 8;
-/// The groups of an expert that share one pass over packed weights, where slots are many.
+/// Where slots are many, a team of so many groups shares one pass over packed weights.
 constexpr int kTeamGroups = 4;
-/// The same, in Hopper's own kernel.
-constexpr int kWideTeamGroups = 8;
-/// The outputs that one of its blocks takes at a time.
-constexpr int kWideTeamOutputs = 256;
-/// That kernel reorders each stretch of this many inputs, so their rows are padded to a multiple.
-constexpr int kReorderedInputs = 128;
 
-/// Slots with one expert.
+/// These slots have the same expert, and share one pass over its weights.
 struct SlotGroup {
-  int32_t expert;              // -1 in a spare entry
-  int32_t slots[kGroupSlots];  // then -1
+  int32_t expert;              // It is -1 in a spare entry.
+  int32_t slots[kGroupSlots];  // Unused places hold -1.
 
   TOKENYARD_INLINE static SlotGroup spare() { return {-1, {-1, -1, -1, -1, -1, -1, -1, -1}}; }
 };
@@ -30,14 +24,6 @@ TOKENYARD_INLINE int64_t most_groups(int64_t num_slots, int64_t num_experts, int
   return team * (firsts + (num_slots - firsts) / (team * kGroupSlots));
 }
 
-/// Only wide teams have this.
-struct WideTeamScratch {
-  /// The first product's inputs in the kernel's order. Its results are in that order too.
-  Matrix reordered;
-  uint32_t* claimed = nullptr;   // for each product, how much of its work blocks have taken
-  uint32_t* finished = nullptr;  // for each team, the columns that the first product has written
-};
-
 /// For each slot that has an expert, out[slot] = linear(in[slot / slots_per_row]). The first of
 /// the two jobs activates that, and the second multiplies it by the slot's routing weight.
 struct StreamJob {
@@ -46,7 +32,7 @@ struct StreamJob {
   ConstMatrix ids;
   int32_t num_experts;
   Linear linear;
-  Activation activation;  // ungated in the second
+  Activation activation;  // It is ungated in the second job.
   ConstMatrix weights;
   Matrix out;
   /// The first product gives each slot its own number in `rows`, or -1 if it is skipped, and may
@@ -54,10 +40,9 @@ struct StreamJob {
   bool is_first;
   int32_t* rows;
   SlotGroup* groups;
-  /// Each expert's groups start at a multiple of this: 1, kTeamGroups or kWideTeamGroups.
+  /// Each expert's groups start at a multiple of this: 1 or kTeamGroups.
   int32_t team;
-  int32_t* counts;  // [E] of scratch
-  WideTeamScratch wide;
+  int32_t* counts;  // This is scratch for each expert.
   /// This is scratch for each slot's input at the LoRA's rank.
   float* low;
 

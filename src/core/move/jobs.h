@@ -1,4 +1,4 @@
-// Checked arguments of spread and reduce. An absent matrix has null data.
+// These jobs describe spread and reduce. An absent matrix has null data.
 #pragma once
 
 #include "core/plan/jobs.h"
@@ -21,13 +21,13 @@ struct SpreadJob {
 
   [[nodiscard]] TOKENYARD_INLINE bool gathers() const { return token_idx.data != nullptr; }
 
-  /// The row of x that `token` reads, or -1.
+  /// This is the row of x that `token` reads, or -1.
   [[nodiscard]] TOKENYARD_INLINE int32_t source(int32_t token) const {
     if (!gathers()) return token;
     return checked_index(integer_at(token_idx, token, 0), static_cast<int32_t>(x.rows));
   }
 
-  /// Needs source(token) >= 0.
+  /// This needs source(token) >= 0.
   [[nodiscard]] TOKENYARD_INLINE int32_t row(int32_t token, int32_t choice) const {
     return gathers() ? token : row_map.row(token, choice);
   }
@@ -37,7 +37,7 @@ struct SpreadJob {
   }
 };
 
-/// out[t] = the weighted sum of token t's rows, plus add[t]. The weights go by slot when a plan
+/// out[t] is the weighted sum of token t's rows, plus add[t]. The weights go by slot when a plan
 /// names the rows, and by row when token ids do.
 struct ReduceJob {
   ConstMatrix rows;
@@ -50,7 +50,7 @@ struct SpreadFp8Job {
   ConstMatrix x;
   RowMap row_map;
   Matrix codes;
-  Matrix scales;  // [blocks, R]
+  Matrix scales;  // These are [blocks, R].
   int32_t block;
   bool power_of_two;
 

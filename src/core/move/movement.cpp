@@ -9,7 +9,7 @@ namespace {
 using detail::Check;
 using detail::RowMap;
 
-/// Checks optional float values with one per slot or row. Returns them, or the absent matrix.
+/// This checks optional floats, one per slot or row, and returns them or the absent matrix.
 template <class View>
 View values(const Check& check, Check::Name name, const std::optional<View>& given, int64_t rows,
             int64_t cols, Check::Name what) {
@@ -18,7 +18,7 @@ View values(const Check& check, Check::Name name, const std::optional<View>& giv
   return *given;
 }
 
-/// Checks that `out` can take `rows` rows like those of `in`.
+/// This checks that `out` can take `rows` rows like those of `in`.
 void check_result(const Check& check, Check::Name name, const Matrix& out, int64_t rows,
                   Check::Name in_name, const ConstMatrix& in) {
   check.result(name, out, in.dtype, rows, in.cols, "with the input's width");

@@ -1,4 +1,4 @@
-// Checked arguments of the plans, and the index rules that all back ends share.
+// These jobs describe the plans, with the index rules that all back ends share.
 #pragma once
 
 #include "core/common.h"
@@ -6,10 +6,10 @@
 
 namespace tokenyard::detail {
 
-/// A [T, k] table of ids, read as a sequence in seating order.
+/// This reads a [T, k] table of ids in the order in which slots get their rows.
 struct IdSequence {
   ConstMatrix ids;
-  int32_t limit;  // ids outside [0, limit) are skipped
+  int32_t limit;  // Ids outside [0, limit) are skipped.
   bool by_choice;
 
   struct Place {
@@ -42,7 +42,7 @@ struct IdSequence {
 
 struct PlanJob {
   IdSequence experts;
-  int32_t capacity;  // -1 if there is none
+  int32_t capacity;  // It is -1 if there is none.
   int32_t align;
   int32_t num_rows;
   int32_t* rows;
@@ -62,7 +62,7 @@ struct PlanJob {
   }
 
   TOKENYARD_INLINE void record_expert(int32_t expert, int32_t offset, int32_t asked) const {
-    const int32_t start = lesser(offset, num_rows);  // only a mask can ask for more rows
+    const int32_t start = lesser(offset, num_rows);  // Only a mask can ask for more rows.
     counts[expert] = lesser(kept(asked), num_rows - start);
     demand[expert] = asked;
     offsets[expert] = start;
@@ -70,7 +70,7 @@ struct PlanJob {
       offsets[expert + 1] = start + lesser(segment_size(asked), num_rows - start);
   }
 
-  /// Gives `slot` the place `rank` in the segment at `offset`, if the capacity allows.
+  /// This gives `slot` the place `rank` in the segment at `offset`, if the capacity allows.
   TOKENYARD_INLINE void assign_row(int32_t slot, int32_t offset, int32_t rank) const {
     const bool fits = (capacity < 0 || rank < capacity) && rank < num_rows - offset;
     rows[slot] = fits ? offset + rank : -1;
@@ -78,8 +78,8 @@ struct PlanJob {
   }
 };
 
-/// Applies `plan`'s capacity by priority. Expert e's slots, ascending, are queue[starts[e]] up to
-/// queue[starts[e + 1]], and the skipped ones already have their rows.
+/// This applies `plan`'s capacity by priority. Expert e's slots, ascending, are queue[starts[e]] up
+/// to queue[starts[e + 1]], and the skipped ones already have their rows.
 struct KeepJob {
   PlanJob plan;
   ConstMatrix priorities;
@@ -97,11 +97,11 @@ struct KeepJob {
   }
 };
 
-/// Calls visit(is_set), where is_set(token, expert) tells whether a mask's element is nonzero.
+/// This calls visit(is_set), where is_set(token, expert) tells whether a mask's element is nonzero.
 TOKENYARD_CALLS_ANY
 template <class Visit>
 TOKENYARD_INLINE void visit_mask(const ConstMatrix& mask, Visit&& visit) {
-  const bool has_sign_bit = is_float(mask.dtype);  // which does not count
+  const bool has_sign_bit = is_float(mask.dtype);  // That bit does not count.
   const auto as = [&](auto word) {
     using Word = decltype(word);
     const auto counted = static_cast<Word>(static_cast<Word>(~word) >> (has_sign_bit ? 1 : 0));
@@ -121,7 +121,7 @@ TOKENYARD_INLINE void visit_mask(const ConstMatrix& mask, Visit&& visit) {
   }
 }
 
-/// The two directions of a plan.
+/// A RowMap holds the two directions of a plan, from slots to rows and back.
 struct RowMap {
   const int32_t* rows;
   const int32_t* sources;
@@ -133,20 +133,20 @@ struct RowMap {
     return checked_index(rows[token * k + choice], num_rows);
   }
 
-  /// A slot's row, or -1 if it has none or the row is another slot's.
+  /// This is a slot's row, or -1 if it has none or the row is another slot's.
   [[nodiscard]] TOKENYARD_INLINE int32_t own_row(int32_t slot) const {
     const int32_t found = checked_index(rows[slot], num_rows);
     return found >= 0 && sources[found] == slot ? found : -1;
   }
 
-  /// Asks the slot too, so that no row of a hand-made plan is left unwritten.
+  /// This asks the slot too, so that no row of a hand-made plan is left unwritten.
   [[nodiscard]] TOKENYARD_INLINE bool is_padding(int32_t row) const {
     const int32_t slot = checked_index(sources[row], num_tokens * k);
     return slot < 0 || rows[slot] != row;
   }
 };
 
-/// out = start + the running sum down each column of `in`. Sums wrap. `out` may be `in`.
+/// `out` gets `start` plus the running sum down each column of `in`, which it may be. Sums wrap.
 struct CumsumJob {
   ConstMatrix in;
   Matrix out;

@@ -45,7 +45,7 @@ bool drops_by_priority(const PlanOptions& options) {
   return options.capacity && options.priorities;
 }
 
-/// A whole plan's scratch. Dropping by priority uses the sort's again.
+/// This is a whole plan's scratch. Dropping by priority uses the sort's again.
 size_t scratch_bytes(const Device& device, int64_t num_slots, int64_t num_experts,
                      const PlanOptions& options, size_t sort_bytes) {
   if (!drops_by_priority(options)) return sort_bytes;
@@ -56,7 +56,7 @@ size_t scratch_bytes(const Device& device, int64_t num_slots, int64_t num_expert
          detail::greater(sort_bytes, std::visit(keep_bytes, device));
 }
 
-/// Checks what both kinds of plan share. `slots` is the ids or the mask.
+/// This checks what both kinds of plan share. `slots` is the ids or the mask.
 PlanJob job_of(const Check& check, Check::Name name, const ConstMatrix& slots, int64_t num_experts,
                int64_t num_rows, const Plan& out, const PlanOptions& options) {
   check.array("plan.rows", out.rows, out.num_tokens * out.k);

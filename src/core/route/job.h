@@ -1,4 +1,4 @@
-// Checked arguments of the router, and the arithmetic that all back ends share.
+// These jobs describe the router, with the arithmetic that all back ends share.
 #pragma once
 
 #include <cmath>
@@ -15,13 +15,13 @@ constexpr int kMaxRouteExperts = 4096;
 constexpr int kMaxRouteChoices = 64;
 constexpr float kRenormalizeEpsilon = 1e-20F;
 
-/// What softmax needs to know of a token's other logits.
+/// Softmax needs to know this much of a token's other logits.
 struct SoftmaxSums {
   float max = 0;
   float total = 1;
 };
 
-/// How chosen experts' logits become weights.
+/// This says how chosen experts' logits become weights.
 struct Weighing {
   Score score;
   bool renormalize;
@@ -46,7 +46,7 @@ struct Weighing {
 
   // For the backward pass, `dot` is the sum of the chosen scores times their weights' gradients.
 
-  /// A chosen logit's gradient through its own score, which is `value`.
+  /// This is a chosen logit's gradient through its own score, which is `value`.
   [[nodiscard]] TOKENYARD_INLINE float own_gradient(float grad, float logit, float value, float sum,
                                                     float dot) const {
     if (value == 0) return 0;

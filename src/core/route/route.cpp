@@ -8,7 +8,7 @@ namespace {
 
 using detail::Check;
 
-/// Checks what both passes share.
+/// This checks what both passes share.
 detail::Weighing weighing_of(const Check& check, const ConstMatrix& logits, const ConstMatrix& ids,
                              const RouteOptions& options) {
   check.floats("logits", logits);

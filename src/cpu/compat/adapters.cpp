@@ -7,7 +7,7 @@
 
 namespace tokenyard::detail {
 
-// One thread, so that a row that two slots claim always goes to the later one.
+// One thread does it all, so that a row that two slots claim always goes to the later one.
 void backend::plan_from_destinations(const Cpu&, const DestinationsJob& job) {
   std::fill_n(job.sources, job.num_rows, -1);
   int32_t slot = 0;

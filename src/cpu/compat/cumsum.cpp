@@ -1,4 +1,4 @@
-// Column sums on the host: threads total their chunks of rows, then run them from the totals above.
+// Threads total their chunks of rows, and then make the running sums from the totals above.
 #include <algorithm>
 
 #include "core/backend.h"
@@ -13,7 +13,7 @@ size_t backend::cumsum_bytes(const Cpu&, int64_t rows, int64_t cols) {
 void backend::cumsum(const Cpu& device, const CumsumJob& job, Arena arena) {
   const int64_t cols = job.in.cols;
   const cpu::ChunkCounts layout(arena, job.in.rows, cols);
-  auto* totals = reinterpret_cast<uint32_t*>(layout.counts);  // sums wrap
+  auto* totals = reinterpret_cast<uint32_t*>(layout.counts);  // The sums wrap.
   const auto add_rows = [&](bool write) {
     cpu::for_each(device, layout.chunks.count, cpu::kElementsPerTask, [&](int64_t chunk) {
       uint32_t* sums = totals + chunk * cols;

@@ -14,7 +14,8 @@ void backend::copy_factor(const Cpu& device, const CopyFactorJob& job) {
         const int64_t row = line % out.rows;
         for (int64_t col = 0; col < out.cols; ++col) {
           const In value = row < in.rows && col < in.cols
-                               ? static_cast<const In*>(in.data)[place_in(in, expert, row, col)]
+                               ? static_cast<const In*>(in.data)[place_in(
+                                     in, expert, row, job.order.column(static_cast<int32_t>(col)))]
                                : In{};
           static_cast<Out*>(out.data)[place_in(out, expert, row, col)] =
               cpu::narrow<Out>(static_cast<Sum<Out>>(cpu::widen(value)));

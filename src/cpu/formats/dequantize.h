@@ -7,15 +7,15 @@
 
 namespace tokenyard::detail::cpu {
 
-/// Reads one expert of a packed weight.
+/// This reads one expert of a packed weight.
 class Dequantizer {
  public:
   Dequantizer(const Isa& isa, const Packed& packed, int64_t expert);
 
-  /// Some values of one row, rounded to `dtype` as its products take them. It is not float64.
+  /// This gives some values of one row, rounded to `dtype`, which is not float64.
   void dequantize(int32_t row, int32_t col, int count, DType dtype, void* out) const;
 
-  /// Only for a regular weight.
+  /// The weight must be regular.
   [[nodiscard]] const simd::PackedArgs& args() const { return args_; }
 
  private:

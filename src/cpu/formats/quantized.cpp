@@ -60,7 +60,7 @@ void backend::dequantize(const Cpu& device, const DequantizeJob& job) {
     std::array<float, 1024> values;
     for (int32_t col = 0; col < packed.cols; col += values.size()) {
       const int count = lesser<int>(packed.cols - col, values.size());
-      // By way of float32, whose kernels keep subnormal values.
+      // This goes by way of float32, whose kernels keep subnormal values.
       dequantizer.dequantize(static_cast<int32_t>(row % packed.rows), col, count, DType::kFloat32,
                              values.data());
       isa.rows(out.dtype).from_floats(values.data(), address_of(out, row, col), count);

@@ -1,5 +1,5 @@
-// The grouped GEMM on the host. Threads claim whole tiles as they go, and the order of a sum
-// depends on neither their number nor the tile's size.
+// This is the grouped GEMM on the host. Threads claim whole tiles as they go, and the order of a
+// sum depends on neither their number nor the tile's size.
 #include <algorithm>
 #include <array>
 
@@ -20,9 +20,9 @@ constexpr int64_t kWantedTiles = 64;
 
 struct Tile {
   int32_t expert;
-  Span rows;        // of the plan
-  Span cols;        // of the result
-  Span lines = {};  // of a weight's gradient
+  Span rows;        // These are the plan's.
+  Span cols;        // These are the result's.
+  Span lines = {};  // These belong to a weight's gradient.
 };
 
 class Tiles {

@@ -8,19 +8,20 @@
 
 namespace tokenyard::detail::cpu {
 
-/// Some adjacent rows or columns.
+/// These are some adjacent rows or columns.
 struct Span {
   int64_t first = 0;
   int count = 0;
 
-  /// Up to `most` of them from the `skipped`-th on.
+  /// This takes up to `most` of them from the `skipped`-th on.
   [[nodiscard]] Span part(int64_t skipped, int most) const {
     return {first + skipped,
             static_cast<int>(lesser<int64_t>(greater<int64_t>(count - skipped, 0), most))};
   }
 };
 
-/// One side of a product, by its stored rows: a matrix, rows gathered from one, or packed weights.
+/// This is one side of a product, by its stored rows: a matrix, rows gathered from one, or packed
+/// weights.
 class Operand {
  public:
   /// `sources`, if given, has each row's place in `rows`, or -1 for a row of zeros.
@@ -32,7 +33,7 @@ class Operand {
     if (linear.packed.is_present) dequantizer_.emplace(isa, linear.packed, expert);
   }
 
-  /// Some values of a row, where they lie or else in `buffer`. Null stands for zeros.
+  /// This gives some values of a row, where they lie or else in `buffer`. Null stands for zeros.
   [[nodiscard]] const void* values(int64_t row, Span cols, void* buffer) const {
     if (dequantizer_) {
       dequantizer_->dequantize(static_cast<int32_t>(row), static_cast<int32_t>(cols.first),

@@ -1,5 +1,5 @@
-// One of decode's two matrix products on the host. A thread takes whole tiles of outputs for a
-// group of slots with one expert, so no sum depends on the thread count.
+// This is a streamed product on the host. A thread takes whole tiles of outputs for a group of
+// slots with one expert, so no sum depends on the thread count.
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -17,8 +17,8 @@ namespace tokenyard::detail {
 namespace cpu {
 namespace {
 
-/// Enough outputs to pay for starting the streams of weights, and for widening the inputs.
-/// Transposed weights need more, and are read fastest in whole rows.
+/// So many outputs pay for starting the streams of weights, and for widening the inputs. Transposed
+/// weights need more, and are read fastest in whole rows.
 constexpr int kTileOutputs = 256;
 constexpr int kTransposedTileOutputs = simd::StreamArgs::kMostOutputs;
 /// With fewer of those wide tiles than this, a large CPU's threads would end far apart.
@@ -29,7 +29,7 @@ int members(const SlotGroup& group) {
   return static_cast<int>(std::ranges::find(group.slots, -1) - group.slots);
 }
 
-/// Fills job.rows and job.groups. The groups come first, then the spare entries.
+/// This fills job.rows and job.groups. The groups come first, then the spare entries.
 void list_groups(const StreamJob& job) {
   int32_t* const end = job.rows + job.num_slots();
   std::iota(job.rows, end, 0);
@@ -49,7 +49,7 @@ void list_groups(const StreamJob& job) {
     job.rows[slot] = job.expert(slot) < 0 ? -1 : slot;
 }
 
-/// A row of a factor times value_at(column), in eight chains.
+/// This is a row of a factor times value_at(column), in eight chains.
 template <class ValueAt>
 float dot_with_row(const ConstFactor& factor, int32_t expert, int64_t row, ValueAt value_at) {
   std::array<float, 8> accumulators{};
@@ -64,7 +64,7 @@ float dot_with_row(const ConstFactor& factor, int32_t expert, int64_t row, Value
   return std::accumulate(accumulators.begin(), accumulators.end(), 0.0F);
 }
 
-/// Fills job.low.
+/// This fills job.low.
 void take_down_to_rank(const Cpu& device, const StreamJob& job) {
   const ConstFactor& a = job.linear.lora.a;
   visit_float(job.in.dtype, [&]<class T>(T) {
@@ -112,7 +112,7 @@ class TileMultiplier {
  private:
   using Row = std::array<float, kTransposedTileOutputs>;
 
-  /// Fills `count` places of the tile, bias included.
+  /// This fills `count` places of the tile, bias included.
   void multiply(const SlotGroup& group, const GatedTile& tile, int place, int count) {
     const int64_t output = tile.output(place);
     const int64_t offset = group.expert * job_.linear.expert_stride +
@@ -159,7 +159,7 @@ class TileMultiplier {
                                                                     first_output, inputs, args);
   }
 
-  /// Decodes a few rows at a time into L1, and multiplies them there.
+  /// This dequantises a few rows at a time into L1, and multiplies them there.
   void multiply_irregular(const simd::StreamArgs& whole, const Dequantizer& dequantizer,
                           int32_t first_output) const {
     constexpr int kRows = 4;
@@ -206,7 +206,7 @@ int at_most_all(const StreamJob& job, int64_t outputs) {
 /// Each thread takes an equal run of columns, in tiles as wide as that allows. A tile's width
 /// changes no sum.
 void share_evenly(const Cpu& device, const StreamJob& job, std::span<const SlotGroup> groups) {
-  constexpr int kUnit = 128;  // outputs
+  constexpr int kUnit = 128;  // It counts outputs.
   const int64_t units = job.count_tiles(kUnit);
   const auto run = [&](int64_t first, int64_t end) {
     TileMultiplier multiplier(job, isa());

@@ -9,8 +9,8 @@
 
 namespace tokenyard::detail::cpu {
 
-/// Moves values between a dtype and S. That is float, with SIMD loops, or double, without. Arrays
-/// of float need room for whole vectors.
+/// This moves values between a dtype and S. That is float, with SIMD loops, or double, without.
+/// Arrays of float need room for whole vectors.
 template <class S>
 struct Converter {
   const Isa& isa;
@@ -33,7 +33,7 @@ struct Converter {
   }
 };
 
-/// Some columns of one row of the activation.
+/// A Strip is some columns of one row of the activation.
 template <class S>
 class Strip {
  public:
@@ -54,7 +54,7 @@ class Strip {
 
   [[nodiscard]] int count() const { return count_; }
 
-  /// Fills `gate` and `up` from a row of the pre-activation.
+  /// This fills `gate` and `up` from a row of the pre-activation.
   void load(const ConstMatrix& pre, int64_t row) {
     for_each_run([&](S* values, int64_t col, int count) {
       converter_.read(address_of(pre, row, col), values, count);
@@ -75,7 +75,7 @@ class Strip {
     });
   }
 
-  /// Overwrites `gate` with the activation.
+  /// This overwrites `gate` with the activation.
   void activate() {
     if constexpr (std::is_same_v<S, float>) {
       converter_.isa.kernels->activate(activation_, gate.data(), up.data(), count_);
@@ -87,8 +87,8 @@ class Strip {
     }
   }
 
-  /// Overwrites `gate` and `up` with their gradients, and `grad` with the weighted activation.
-  /// Returns the strip's share of the weight's gradient.
+  /// This overwrites `gate` and `up` with their gradients, and `grad` with the weighted activation.
+  /// It returns the strip's share of the weight's gradient.
   S differentiate(S weight) {
     if constexpr (std::is_same_v<S, float>) {
       return converter_.isa.kernels->activate_backward(activation_, weight, gate.data(), up.data(),
@@ -116,7 +116,8 @@ class Strip {
     return activation_.layout == Activation::Layout::kInterleaved;
   }
 
-  /// Calls visit(values, column, count) for each run of pre-activation columns behind the strip.
+  /// This calls visit(values, column, count) for each run of pre-activation columns behind the
+  /// strip.
   template <class Visit>
   void for_each_run(Visit visit) {
     const GatedTile tile{activation_.layout, static_cast<int32_t>(width_),
@@ -134,7 +135,8 @@ class Strip {
   std::array<S, 2 * kColumns> pairs_{};
 };
 
-/// Calls visit(converter), whose type says in what `dtype` is summed. Call it outside the threads.
+/// This calls visit(converter), whose type says in what `dtype` is summed. Call it outside the
+/// threads.
 template <class Visit>
 void visit_converter(DType dtype, Visit visit) {
   dtype == DType::kFloat64 ? visit(Converter<double>{isa(), dtype})

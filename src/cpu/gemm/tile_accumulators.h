@@ -1,6 +1,6 @@
-// The sums of one tile of a product. The kernels multiply lines, whose depth must be adjacent in
-// memory, by a panel, whose columns must be. Each form of product is laid out so that the weights
-// move least: if their depth is adjacent they are the lines, and are read where they lie.
+// These are the accumulators of one tile. As in BLAS, the kernels multiply lines, which must be
+// K-major, by a packed panel, whose columns are adjacent. Each form of product is laid out so that
+// the weights move least: if they are K-major they are the lines, and are read where they lie.
 #pragma once
 
 #include <algorithm>
@@ -11,16 +11,16 @@
 
 namespace tokenyard::detail::cpu {
 
-/// A tile's sums, its panel and the weights that are being fetched share an L2 cache of 1 MB. Both
-/// are multiples of every kernel's block of lines, and so is half of the second.
+/// A tile's accumulators, its panel and the weights that are being fetched share an L2 cache of 1
+/// MB. Both are multiples of every kernel's block of lines, and so is half of the second.
 constexpr int kMostTileRows = 192;
 constexpr int kMostTileAccumulators = 384;
 
-/// A tile's outputs: one run, or one of gates and one of ups, whose sums start half way.
+/// A tile's outputs are one run, or one of gates and one of ups, whose accumulators start half way.
 using OutputRuns = std::array<Span, 2>;
 constexpr int kSecondRun = kMostTileAccumulators / 2;
 
-/// S is the type of the sums, and stands for a word too.
+/// S is the type of the accumulators, and stands for a word too.
 template <class S>
 class TileAccumulators {
  public:
@@ -29,7 +29,7 @@ class TileAccumulators {
 
   void clear() { has_accumulated_ = false; }
 
-  /// Adds rows times [out, in] weights. The sums are then stored by output.
+  /// This adds rows times [out, in] weights. The accumulators are then stored by output.
   void add_by_output(const Operand& rows, Span own, const Operand& weight, const OutputRuns& runs,
                      int32_t size_k) {
     is_by_output_ = true;
@@ -58,7 +58,7 @@ class TileAccumulators {
     }
   }
 
-  /// Adds rows times [in, out] weights.
+  /// This adds rows times [in, out] weights.
   void add_by_row(const Operand& rows, Span own, const Operand& weight, const OutputRuns& runs,
                   int32_t size_k) {
     is_by_output_ = false;
@@ -80,7 +80,8 @@ class TileAccumulators {
     }
   }
 
-  /// Adds the transpose of some columns of `left` times some of `right`, over their rows `size_k`.
+  /// This adds the transpose of some columns of `left` times some of `right`, over their rows
+  /// `span_k`.
   void add_outer(const Operand& left, Span lines, const Operand& right, Span cols, Span span_k) {
     is_by_output_ = false;
     const int step = kShortStepWords * kernels_.values_per_word;
@@ -103,7 +104,7 @@ class TileAccumulators {
     }
   }
 
-  /// Calls visit(i, sums) for the first `count` rows. It may overwrite the sums.
+  /// This calls visit(i, accumulators) for the first `count` rows. It may overwrite them.
   template <class Visit>
   void for_each_row(int count, const OutputRuns& runs, Visit visit) {
     for (int first = 0; first < count; first += kStrip) {
@@ -125,7 +126,7 @@ class TileAccumulators {
   static constexpr int kSumWords = simd::kSumWords;
   static constexpr int kPanelWords = 64 << 10;
   static constexpr int kMostStepWords = 1024;
-  /// For a panel as wide as the tile.
+  /// This is for a panel as wide as the tile.
   static constexpr int kShortStepWords = 128;
   static constexpr int kMostBlockLines = 32;
   // Strides of a power of two would crowd a few cache sets.
@@ -153,7 +154,7 @@ class TileAccumulators {
 
   struct Lines {
     const void* data;
-    int64_t stride;  // in bytes
+    int64_t stride;  // It counts bytes.
     int count;
   };
 
@@ -171,7 +172,7 @@ class TileAccumulators {
     return values != nullptr ? values : buffers_.zeros.data();
   }
 
-  /// Whether this much of a row is a line as it stands.
+  /// This says whether this much of a row is a line as it stands.
   [[nodiscard]] bool are_words(Span span_k) const {
     return kernels_.stores_words && span_k.count % (kStrip * kernels_.values_per_word) == 0;
   }
@@ -192,7 +193,7 @@ class TileAccumulators {
     return {buffers_.lines.data(), stride * int64_t{sizeof(S)}, rows.count};
   }
 
-  /// Makes the panel from rows that are its depth.
+  /// This makes the panel from rows that are its K.
   void pack(const Operand& operand, Span span_k, Span cols) {
     const int per_word = kernels_.values_per_word;
     const int stride = strip_stride(span_k.count);
@@ -208,7 +209,7 @@ class TileAccumulators {
     }
   }
 
-  /// Makes the panel from rows that are its columns. They are not packed.
+  /// This makes the panel from rows that are its columns. They are not packed.
   void pack_transposed(const Operand& operand, Span rows, Span span_k) {
     for (int first = 0; first < rows.count; first += kStrip) {
       std::array<const void*, kStrip> lines;
@@ -224,7 +225,7 @@ class TileAccumulators {
     }
   }
 
-  /// A square as wide as a strip.
+  /// This transposes a square as wide as a strip.
   void transpose(const S* in, int stride, S* out, int out_stride) const {
     std::array<const void*, kStrip> lines;
     for (int i = 0; i < kStrip; ++i) lines[i] = in + i * stride;

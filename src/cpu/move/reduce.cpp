@@ -1,4 +1,4 @@
-// reduce on the host. One thread sums some columns of a token's rows, in order.
+// This reduces on the host. One thread sums some columns of a token's rows, in order.
 #include <algorithm>
 #include <array>
 
@@ -13,7 +13,7 @@ namespace tokenyard::detail {
 namespace cpu {
 namespace {
 
-/// Collects a token's rows into batches for the SIMD loop.
+/// This collects a token's rows into batches for the SIMD loop.
 class TokenSum {
  public:
   TokenSum(const ReduceJob& job, const simd::RowKernels& kernels, ColumnRange columns)

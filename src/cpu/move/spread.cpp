@@ -1,4 +1,4 @@
-// spread on the host. A dot belongs to one thread, so it does not depend on the thread count.
+// This spreads on the host. A dot belongs to one thread, so the thread count does not change it.
 #include <cstring>
 
 #include "core/backend.h"
@@ -54,7 +54,7 @@ class Spreader {
     if (!is_non_temporal_) return kernels.scale(x, weight, out, columns.width);
     const void* upcoming =
         job_.dots.data != nullptr ? address_of(job_.dot_with, row, columns.first) : x;
-    kernels.stream_scaled(x, weight, out, columns.width, upcoming);
+    kernels.scale_non_temporal(x, weight, out, columns.width, upcoming);
   }
 
   const SpreadJob& job_;

@@ -1,4 +1,4 @@
-// dispatch_fp8 on the host. A token's codes are made once, on the stack, and copied to its rows.
+// On the host, dispatch_fp8 makes a token's codes once, on the stack, and copies them to its rows.
 #include <array>
 #include <cstring>
 

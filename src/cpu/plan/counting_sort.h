@@ -9,8 +9,8 @@
 
 namespace tokenyard::detail::cpu {
 
-/// Ranks each position of an id sequence among the earlier ones with the same key. Threads take
-/// chunks of the sequence, and each chunk has its own row of counters.
+/// This ranks each position of an id sequence among the earlier ones with the same key. Threads
+/// take chunks of the sequence, and each chunk has its own row of counters.
 class CountingSort {
  public:
   CountingSort(Arena& arena, int32_t size, int32_t limit)
@@ -18,7 +18,7 @@ class CountingSort {
         chunks_(size, std::max(kElementsPerTask / 4, num_keys_)),
         counters_(arena.take<int32_t>(chunks_.count * num_keys_)) {}
 
-  /// Calls on_key(key, total) for each valid key, in ascending order.
+  /// This calls on_key(key, total) for each valid key, in ascending order.
   template <class OnKey>
   void count(const Cpu& device, const IdSequence& sequence, OnKey&& on_key) const {
     std::fill_n(counters_, chunks_.count * num_keys_, 0);
@@ -28,8 +28,7 @@ class CountingSort {
     }
   }
 
-  /// After count(): calls on_slot(slot, key, rank) for each slot. A skipped slot's rank means
-  /// nothing.
+  /// After count(), this calls on_slot(slot, key, rank) for each slot, even one that is skipped.
   template <class OnSlot>
   void rank(const Cpu& device, const IdSequence& sequence, OnSlot&& on_slot) const {
     for_each(device, chunks_.count, kElementsPerTask, [&](int64_t chunk) {

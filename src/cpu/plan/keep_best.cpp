@@ -1,4 +1,4 @@
-// Dropping by priority on the host. A thread takes whole experts.
+// This drops slots by priority on the host. A thread takes whole experts.
 #include <algorithm>
 #include <array>
 #include <span>
@@ -19,7 +19,7 @@ void keep_best_of(const KeepJob& job, int32_t expert) {
     return job.key(cpu::float_at<double>(job.priorities, slot / k, slot % k));
   };
 
-  // Finds the lowest key that is kept, and how many slots with that very key are.
+  // This finds the lowest key that is kept, and how many slots with that very key are.
   uint64_t lowest = 0;
   int32_t ties = plan.capacity;
   for (int shift = 56; asked > plan.capacity && shift >= job.lowest_bit(); shift -= 8) {

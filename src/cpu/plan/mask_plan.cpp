@@ -1,4 +1,4 @@
-// A plan from a mask on the host: threads count chunks of tokens, then seat them.
+// This makes a plan from a mask on the host. Threads count chunks of tokens, and then assign rows.
 #include <algorithm>
 
 #include "core/backend.h"
@@ -13,7 +13,7 @@ size_t backend::mask_plan_bytes(const Cpu&, int32_t num_tokens, int32_t num_expe
 void backend::mask_plan(const Cpu& device, const PlanJob& job, Arena arena) {
   const int32_t num_experts = job.experts.limit;
   const cpu::ChunkCounts layout(arena, job.experts.ids.rows, num_experts);
-  // Calls visit(token, counts, is_set) for each token, with its chunk's counts.
+  // This calls visit(token, counts, is_set) for each token, with its chunk's counts.
   const auto for_each_token = [&](auto visit) {
     cpu::for_each(device, layout.chunks.count, cpu::kElementsPerTask, [&](int64_t chunk) {
       visit_mask(job.experts.ids, [&](auto is_set) {

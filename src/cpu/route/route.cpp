@@ -1,4 +1,4 @@
-// route on the host. A thread takes whole tokens.
+// This routes on the host. A thread takes whole tokens.
 #include <algorithm>
 #include <array>
 #include <functional>
@@ -23,7 +23,7 @@ void read_row(const Isa& isa, const ConstMatrix& matrix, int64_t row, PerExpert<
   isa.rows(matrix.dtype).to_floats(address_of(matrix, row), out.data(), matrix.cols);
 }
 
-/// One thread's working memory for a token's logits and scores.
+/// This is one thread's working memory for a token's logits and scores.
 struct Scorer {
   const Isa& isa;
   PerExpert<float> logits;
@@ -36,7 +36,7 @@ struct Scorer {
   }
 };
 
-/// Whether a token's given ids, if it has any, are all valid and hold its best logit.
+/// This says whether a token's given ids, if it has any, are all valid and hold its best logit.
 template <class LogitAt>
 bool resembles_a_choice(const RouteJob& job, int64_t token, LogitAt logit_at) {
   if (job.given.data == nullptr) return true;
@@ -147,7 +147,7 @@ bool is_tiny(const RouteJob& job) {
          !job.needs_softmax_sums();
 }
 
-/// Returns false for given ids that it cannot weigh.
+/// This returns false for given ids that it cannot weigh.
 template <class T>
 bool route_tiny(const RouteJob& job, int64_t token) {
   const T* logits = row_of<T>(job.logits, token);

@@ -1,4 +1,4 @@
-// Conversions between stored floats and sums, in portable code. Rounding is to nearest even.
+// These convert between stored floats and sums, in portable code. Rounding is to nearest even.
 #pragma once
 
 #include <bit>
@@ -45,7 +45,7 @@ inline Half narrow<Half>(float value) {
   return {static_cast<uint16_t>(((bits >> 16) & 0x8000U) | magnitude)};
 }
 
-/// An element of a matrix of any float dtype.
+/// This reads an element of a matrix of any float dtype.
 template <class S>
 S float_at(const ConstMatrix& matrix, int64_t row, int64_t col) {
   S value = 0;

@@ -34,7 +34,7 @@ bool may_use_amx() {
 }
 #endif
 
-/// From the plainest to the best.
+/// These go from the plainest to the best.
 std::vector<Candidate> candidates() {
   std::vector<Candidate> all = {{{"baseline", &simd::baseline::kKernels}, true}};
 #if defined(__x86_64__)

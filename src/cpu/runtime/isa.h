@@ -11,7 +11,7 @@ struct Isa {
   std::string_view name;
   const simd::Kernels* kernels;
 
-  /// Products of bfloat16 in place of those in `kernels`, or null.
+  /// Unless this is null, its products of bfloat16 replace those in `kernels`.
   const simd::ProductKernels* pairs = nullptr;
 
   // `dtype` must be a float type.
@@ -29,8 +29,8 @@ struct Isa {
   }
 };
 
-/// The best instruction set of this CPU, or the one that TOKENYARD_CPU_ISA named at the first call.
-/// It throws if that one is unknown or unsupported, so call it before starting threads.
+/// This is the best instruction set of this CPU, or the one that TOKENYARD_CPU_ISA named at the
+/// first call. It throws if that one is unknown or unsupported, so call it before starting threads.
 const Isa& isa();
 
 }  // namespace tokenyard::detail::cpu

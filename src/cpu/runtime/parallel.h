@@ -12,13 +12,14 @@
 
 namespace tokenyard::detail::cpu {
 
-/// Elements below which waking a thread costs more than it saves.
+/// Below so many elements, waking a thread costs more than it saves.
 constexpr int64_t kElementsPerTask = 32768;
 
-/// The most chunks that a scan is cut into. Each one costs a row of scratch.
+/// A scan is cut into at most so many chunks. Each one costs a row of scratch.
 constexpr int64_t kMaxChunks = 64;
 
-/// Calls body(begin, end) on ranges that cover [0, count). An item touches about `cost` elements.
+/// This calls body(begin, end) on ranges that cover [0, count). An item touches about `cost`
+/// elements.
 template <class Body>
 void for_ranges(const Cpu& device, int64_t count, int64_t cost, const Body& body) {
   const int64_t grain = ceil_div(kElementsPerTask, std::max<int64_t>(cost, 1));
@@ -36,8 +37,8 @@ void for_each(const Cpu& device, int64_t count, int64_t cost, const Body& body) 
   });
 }
 
-/// For items of uneven cost, which threads claim as they go. Each thread that finds work calls
-/// make_worker(), and then worker(item) for each of its items.
+/// This is for items of uneven cost, which threads claim as they go. Each thread that finds work
+/// calls make_worker(), and then worker(item) for each of its items.
 template <class MakeWorker>
 void for_claimed(const Cpu& device, int64_t count, int64_t cost, const MakeWorker& make_worker) {
   std::atomic<int64_t> next = 0;
@@ -53,9 +54,9 @@ struct ColumnRange {
   int64_t width;
 };
 
-/// Work items of one token each, or of part of one when tokens are few or very wide.
+/// These are work items of one token each, or of part of one when tokens are few or very wide.
 struct ColumnSplit {
-  static constexpr int64_t kMostColumns = 4096;  // whose sums fit on the stack
+  static constexpr int64_t kMostColumns = 4096;  // The sums of so many fit on the stack.
   static constexpr int64_t kColumnStep = 512;
   static constexpr int64_t kWantedItems = 64;
 
@@ -80,7 +81,7 @@ struct ColumnSplit {
   }
 };
 
-/// An even cut of [0, size) that depends on sizes alone, never on the number of threads.
+/// This cuts [0, size) evenly, by sizes alone, and never by the number of threads.
 struct Chunks {
   int64_t size;
   int64_t count;
@@ -91,8 +92,8 @@ struct Chunks {
   [[nodiscard]] int64_t begin(int64_t chunk) const { return size * chunk / count; }
   [[nodiscard]] int64_t end(int64_t chunk) const { return begin(chunk + 1); }
 
-  /// Turns each chunk's value, `stride` apart, into `start` plus those before it. Returns the
-  /// total.
+  /// This turns each chunk's value, `stride` apart, into `start` plus those before it, and returns
+  /// the total.
   template <class T>
   T accumulate(T* values, int64_t stride, T start) const {
     for (int64_t chunk = 0; chunk < count; ++chunk)
@@ -101,7 +102,7 @@ struct Chunks {
   }
 };
 
-/// Chunks of a matrix's rows, and scratch for a count of each column in each chunk.
+/// These are chunks of a matrix's rows, and scratch for a count of each column in each chunk.
 struct ChunkCounts {
   Chunks chunks;
   int32_t* counts;

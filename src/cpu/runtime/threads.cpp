@@ -33,7 +33,7 @@ void run_tasks(int count, const Task& task) {
     try {
       helpers.emplace_back(task, i);
     } catch (const std::system_error&) {
-      task(i);  // no more threads to be had
+      task(i);  // There are no more threads to be had.
     }
   }
   task(0);

@@ -5,7 +5,7 @@
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
-/// Brings a region to L2 in even steps, so that the memory works while products are taken.
+/// This brings a region to L2 in even steps, so that the memory works while products are taken.
 class Fetcher {
  public:
   Fetcher(const Region& region, int steps)

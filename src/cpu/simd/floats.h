@@ -5,7 +5,7 @@
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
-/// kLanes elements from `in`.
+/// This reads kLanes elements from `in`.
 template <class Format>
 Floats read_floats(const typename Format::Element* in) {
   if constexpr (sizeof(typename Format::Element) == 2) {
@@ -19,7 +19,7 @@ Floats read_floats(const typename Format::Element* in) {
   }
 }
 
-/// Fewer than kLanes elements, and then zeros.
+/// This reads fewer than kLanes elements, and then zeros.
 template <class Format>
 Floats read_some_floats(const typename Format::Element* in, int64_t count) {
   if constexpr (sizeof(*in) == 2) {

@@ -1,4 +1,4 @@
-// Decodes packed weights. core/formats/codes.h says what the codes mean.
+// This dequantises packed weights. core/formats/codes.h says what the codes mean.
 #pragma once
 
 #include "cpu/simd/floats.h"
@@ -7,9 +7,9 @@
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
-// A format is made from a run's factor and zero. Its decode() gives the values of 2 * kLanes codes,
-// divided by kGain, and also by the factor unless kAppliesFactor. Four-bit codes come as the even
-// columns and then the odd ones.
+// A format is made from a run's factor and zero. Its dequantize() gives the values of 2 * kLanes
+// codes, divided by kGain, and also by the factor unless kAppliesFactor. Four-bit codes come as the
+// even columns and then the odd ones.
 
 template <class Code>
 class Codes;
@@ -155,7 +155,7 @@ constexpr ToFloats kWidenBytes = nullptr;
 template <>
 constexpr ToFloats kWidenBytes<E8m0> = from_e8m0;
 
-/// The scales of some runs of a row.
+/// These are the scales of some runs of a row.
 class RowScales {
  public:
   static constexpr int kMost = PackedArgs::kMostColumns / kRun;

@@ -1,4 +1,4 @@
-// The loops of dispatch_fp8. kernels.h says what each one does.
+// These are the loops of dispatch_fp8. kernels.h says what each one does.
 #pragma once
 
 #include "cpu/simd/vector.h"
@@ -18,7 +18,7 @@ inline uint32_t largest_magnitude(const float* values, int count) {
 
 inline void to_e4m3(const float* values, float factor, uint8_t* codes, int count) {
   using Bytes [[gnu::vector_size(kLanes)]] = uint8_t;
-  constexpr int32_t kLargest = 0x43e00000;  // 448
+  constexpr int32_t kLargest = 0x43e00000;  // These are the bits of 448.
   constexpr int32_t kLeastNormal = 121 << 23;
   for (int first = 0; first < count; first += kLanes) {
     const auto bits = cast_bits<Ints>(load<Floats>(values + first) * factor);

@@ -15,7 +15,7 @@ namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
 template <class Format>
 constexpr RowKernels row_kernels() {
-  return {sum<Format>, scale<Format>,     stream_scaled<Format>,
+  return {sum<Format>, scale<Format>,     scale_non_temporal<Format>,
           dot<Format>, to_floats<Format>, from_floats<Format>};
 }
 

@@ -1,4 +1,4 @@
-// Elementary functions on vectors of floats, good to a few units in the last place. NaN gives NaN.
+// These functions on vectors of floats are good to a few units in the last place. NaN gives NaN.
 #pragma once
 
 #include "cpu/simd/vector.h"
@@ -13,7 +13,7 @@ inline Ints lane_numbers() {
 
 inline Floats splat(float value) { return value - Floats{}; }
 
-/// a * b + c, fused where that is one instruction. Not for sums of rows, which never fuse.
+/// This is a * b + c, fused where that is one instruction. Sums of rows must not use it.
 inline Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(__AVX512BW__)
   return _mm512_fmadd_ps(a, b, c);
@@ -54,10 +54,10 @@ template <int kCount>
   return value;
 }
 
-/// 2^n times the Taylor series of the remainder. It underflows and overflows as expf does.
+/// This is 2^n times the Taylor series of the remainder. It underflows and overflows as expf does.
 inline Floats exponential(Floats x) {
   constexpr float kRounder = 0x1.8p23F;
-  constexpr float kLn2High = 0x1.62e4p-1F;  // short, so that its multiples are exact
+  constexpr float kLn2High = 0x1.62e4p-1F;  // It is short, so that its multiples are exact.
   constexpr float kLn2Low = 0x1.7f7d1cp-20F;
   x = at_least(at_most(x, 89), -105);
   const Floats shifted = multiply_add(x, splat(1.44269504F), splat(kRounder));
@@ -66,13 +66,13 @@ inline Floats exponential(Floats x) {
   const Floats series =
       polynomial(rest, {1.F / 5040, 1.F / 720, 1.F / 120, 1.F / 24, 1.F / 6, 0.5F, 1.F, 1.F});
   const Words power = cast_bits<Words>(shifted) - cast_bits<uint32_t>(kRounder) + 254;
-  const Words half = power >> 1;  // two factors, as 2^n may be no normal float
+  const Words half = power >> 1;  // There are two factors, as 2^n may be no normal float.
   return series * cast_bits<Floats>(half << 23) * cast_bits<Floats>((power - half) << 23);
 }
 
 inline Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 
-/// max(x, 0) + log(1 + u) for u = exp(-|x|), where the logarithm is 2 atanh(u / (2 + u)).
+/// This is max(x, 0) + log(1 + u) for u = exp(-|x|), where the logarithm is 2 atanh(u / (2 + u)).
 inline Floats softplus(Floats x) {
   const Floats u = exponential(-magnitude(x));
   const Floats z = u / (2 + u);

@@ -1,4 +1,4 @@
-// Stored floats of each type, widened into vectors for arithmetic and rounded back.
+// These widen stored floats of each type into vectors for arithmetic, and round them back.
 #pragma once
 
 #include "cpu/simd/vector.h"
@@ -62,7 +62,7 @@ struct BFloat16 : ShortFormat {
   }
 };
 
-/// Up to Format::kCount adjacent columns, widened. Missing ones are zero.
+/// A Pack is up to Format::kCount adjacent columns, widened. Missing ones are zero.
 template <class Format>
 struct Pack {
   using Element = typename Format::Element;
@@ -72,7 +72,7 @@ struct Pack {
 
   Vector parts[Format::kParts];
 
-  /// Builds a pack a part at a time. Copied whole, it would pass through memory.
+  /// This builds a pack a part at a time. Copied whole, it would pass through memory.
   template <class Part>
   static Pack of(Part part) {
     if constexpr (Format::kParts == 1) {
@@ -93,7 +93,7 @@ struct Pack {
     return of([&](int part) { return Format::widen(words, part); });
   }
 
-  /// Reads values that are already wide.
+  /// This reads values that are already wide.
   static Pack read_wide(const void* row, int64_t first, int64_t count) {
     return of([&](int part) { return gather(static_cast<const Wide*>(row) + first, count, part); });
   }

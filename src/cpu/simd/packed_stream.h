@@ -1,5 +1,5 @@
-// Packed weights times a few inputs, decoded in registers. The inputs are widened once, and put in
-// the order in which the codes come out.
+// This multiplies packed weights by a few inputs, and dequantises them in registers. The inputs are
+// widened once, and put in the order in which the codes come out.
 #pragma once
 
 #include "cpu/simd/formats.h"
@@ -8,7 +8,7 @@
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
-/// Some of the depth of some inputs.
+/// This holds a stretch of K of some inputs.
 struct WideInputs {
   alignas(kCacheLine) float values[kRegisterInputs][PackedArgs::kMostColumns + kMostLanes];
   float* out[kRegisterInputs];
@@ -17,10 +17,10 @@ struct WideInputs {
   int size_k;
 };
 
-/// Rows from the one being multiplied to the one being fetched.
+/// The row that is fetched lies this far ahead of the one that is multiplied.
 constexpr int kRowsAhead = 8;
 
-/// Adds the products of kRows rows to their places in `in.out`.
+/// This adds the products of kRows rows to their places in `in.out`.
 template <class Codes, int kRows, int kInputs>
 void stream_packed_rows(const PackedArgs& weight, int row, const WideInputs& in, int place) {
   if constexpr (kInputs > 1) {
@@ -87,7 +87,8 @@ void stream_packed_rows(const PackedArgs& weight, int row, const WideInputs& in,
     in.out[i % kInputs][place + i / kInputs] += total<float>(accumulators[i]) * Codes::kGain;
 }
 
-/// Puts the even columns of each 2 * kLanes before the odd ones. Zips repeat after one more round.
+/// This puts the even columns of each 2 * kLanes before the odd ones. Zips repeat after one more
+/// round.
 inline void unzip_columns(float* values, int count) {
   for (int col = 0; col < count; col += 2 * kLanes) {
     auto first = load<Floats>(values + col);

@@ -1,5 +1,5 @@
-// The products of bfloat16 where instructions take them in pairs. These treat subnormal values,
-// which are below 1.2e-38, as zero.
+// These multiply bfloat16 where instructions take it in pairs. They treat subnormal values, which
+// are below 1.2e-38, as zero.
 #include "cpu/simd/formats.h"
 #include "cpu/simd/panels.h"
 #include "cpu/simd/stream.h"

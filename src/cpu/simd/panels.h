@@ -1,4 +1,4 @@
-// Lines times a panel, in vector registers. A line's words are broadcast from where they lie.
+// This multiplies lines by a panel in vector registers. A line's words are broadcast in place.
 #pragma once
 
 #include "cpu/simd/fetcher.h"
@@ -17,21 +17,22 @@ struct PlainProducts {
   static V add(V accumulators, V a, V b) { return multiply_add(a, b, accumulators); }
 };
 
-/// Twelve sums hide the latency of two units. A single vector gets them from twice the lines.
+/// Twelve accumulators hide the latency of two units. A single vector gets them from twice the
+/// lines.
 constexpr int kRegisterLines = 6;
 constexpr int kRegisterVectors = kRegisters / 8;
 constexpr int kBlockLines = 2 * kRegisterLines;
 
-/// Where a block of sums starts.
-struct Corner {
+/// A block of accumulators starts here.
+struct BlockOrigin {
   int line;
   int col;
   int first_k;
 };
 
-/// Keeps kLines by kVectors sums in registers, for up to kSumWords of the depth.
+/// This keeps kLines by kVectors accumulators in registers, for up to kSumWords of K.
 template <class Products, int kLines, int kVectors>
-[[gnu::noinline]] void multiply_block(const PanelArgs& args, Corner at, Fetcher& fetcher) {
+[[gnu::noinline]] void multiply_block(const PanelArgs& args, BlockOrigin at, Fetcher& fetcher) {
   using Word = typename Products::Word;
   using V = typename Products::Vector;
   constexpr int kCount = kBytes / sizeof(Word);
@@ -77,7 +78,7 @@ template <class Products, int kLines, int kVectors>
 }
 
 template <class Products, int kVectors>
-void multiply_columns(const PanelArgs& args, Corner at, int vectors, Fetcher& fetcher) {
+void multiply_columns(const PanelArgs& args, BlockOrigin at, int vectors, Fetcher& fetcher) {
   if constexpr (kVectors > 1) {
     if (vectors < kVectors)
       return multiply_columns<Products, kVectors - 1>(args, at, vectors, fetcher);

@@ -1,6 +1,7 @@
-// The part of an instruction set's table that multiplies matrices. kernels.h has the rules.
+// This part of an instruction set's table multiplies matrices. kernels.h has the rules.
 //
-// These kernels multiply words. A word is a float, a double, or two bfloat16 of adjacent depths.
+// These kernels multiply words. A word is a float, a double, or two bfloat16 that are adjacent in
+// K.
 #pragma once
 
 #include <cstdint>
@@ -21,15 +22,15 @@ constexpr auto by_format(FormatList<Each...>, Make make) {
   return ByFormat<std::common_type_t<decltype(make(Each{}))...>>{{make(Each{})...}};
 }
 
-/// Widens `count` values, and fills the rest of the last vector with zeros.
+/// This widens `count` values, and fills the rest of the last vector with zeros.
 using ToFloats = void (*)(const void* values, float* out, int64_t count);
 
 struct Widener {
   ToFloats to_floats;
-  int bytes;  // of a value
+  int bytes;  // A value has so many.
 };
 
-/// out[i][o] = the dot product of in[i] with output o's weights.
+/// out[i][o] gets the dot product of in[i] with output o's weights.
 struct StreamArgs {
   static constexpr int kMostInputs = 8;
   static constexpr int kMostOutputs = 2048;
@@ -43,22 +44,22 @@ struct StreamArgs {
   float* out[kMostInputs];
 };
 
-/// One expert of a regular packed weight, as core/formats/packed.h describes it.
+/// This is one expert of a regular packed weight, as core/formats/packed.h describes it.
 struct PackedArgs {
-  /// The most columns that a call decodes.
+  /// A call dequantises at most so many columns.
   static constexpr int kMostColumns = 4096;
 
   const uint8_t* codes;
   int64_t stride;
   const uint8_t* scales;
-  const uint8_t* zeros;  // or null
+  const uint8_t* zeros;  // It may be null.
   int64_t scale_stride;
-  Widener widener;  // of the scales
+  Widener widener;  // This widens the scales.
   int row_shift;
   int col_shift;
 };
 
-/// Some bytes of each of some rows.
+/// These are some bytes of each of some rows.
 struct Region {
   const void* data = nullptr;
   int64_t stride = 0;
@@ -66,17 +67,18 @@ struct Region {
   int bytes = 0;
 };
 
-/// A panel is a row of strips, which each hold [depth][kStrip] words.
+/// A panel is a row of strips, which each hold [K][kStrip] words.
 constexpr int kStrip = 16;
 /// Products are summed from zero over this many words, or carried through all of them. Either way,
-/// cutting a depth at its multiples changes no result.
+/// cutting K at its multiples changes no result.
 constexpr int kSumWords = 256;
 
-/// sums[i][j] = the sum over k of lines[i][k] * panel[k][j]. It may round `count` up to a block and
-/// `width` up to a strip, and read on to a multiple of kStrip words, which must be zeros.
+/// accumulators[i][j] gets the sum over k of lines[i][k] * panel[k][j]. It may round `count` up to
+/// a block and `width` up to a strip, and read on to a multiple of kStrip words, which must be
+/// zeros.
 struct PanelArgs {
   const void* lines;
-  int64_t line_bytes;  // from one to the next
+  int64_t line_bytes;  // Lines lie this far apart.
   int count;
   const void* panel;
   int strip_stride;
@@ -85,32 +87,32 @@ struct PanelArgs {
   void* accumulators;
   int accumulator_stride;
   bool accumulates;
-  /// What will be read next, which is fetched meanwhile.
+  /// This will be read next, and is fetched meanwhile.
   Region upcoming;
 };
 
-/// For values of one float type.
+/// These are for values of one float type.
 struct ProductKernels {
   int values_per_word;
-  /// Whether stored values are words already.
+  /// This says whether stored values are words already.
   bool stores_words;
-  /// The most lines of one call of multiply_panel.
+  /// One call of multiply_panel takes at most so many lines.
   int block_lines;
 
-  /// Converts `count` values, and adds zeros up to a multiple of kStrip words.
+  /// This converts `count` values, and adds zeros up to a multiple of kStrip words.
   void (*to_words)(const void* values, int count, void* words);
-  /// Makes one depth of a panel from `count` columns of `values_per_word` rows.
+  /// This makes one row of a panel from `count` columns of `values_per_word` rows.
   void (*to_strips)(const void* const* rows, int count, void* panel, int strip_stride);
-  /// out[k][i] = lines[i][k], for kStrip lines and a multiple of kStrip words.
+  /// This writes out[k][i] = lines[i][k], for kStrip lines and a multiple of kStrip words.
   void (*transpose)(const void* const* lines, int count, void* out, int out_stride);
   void (*multiply_panel)(const PanelArgs& args);
 
   // The rest are null for float64.
 
-  /// For [out, in] and for [in, out] weights.
+  /// These are for [out, in] and for [in, out] weights.
   void (*stream)(const StreamArgs& args) = nullptr;
   void (*stream_transposed)(const StreamArgs& args) = nullptr;
-  /// Whole runs of a row, as values of this type, for each WeightFormat.
+  /// This writes whole runs of a row, as values of this type, for each WeightFormat.
   ByFormat<void (*)(const PackedArgs& weight, int row, int col, int count, void* out)> dequantize =
       {};
 };

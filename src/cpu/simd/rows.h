@@ -1,4 +1,4 @@
-// The loops of spread and reduce. kernels.h says what each one does.
+// These are the loops of spread and reduce. kernels.h says what each one does.
 #pragma once
 
 #include "cpu/simd/kernels.h"
@@ -6,14 +6,14 @@
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
-/// How far ahead a sum fetches each row. It takes a line of each by turns, which keeps the most
+/// A sum fetches each row this far ahead. It takes a line of each by turns, which keeps the most
 /// loads in flight.
 constexpr int kPrefetchBytes = 512;
 
-/// Columns after which a dot product's partial sums move to a double, which bounds its error.
+/// After so many columns, a dot product's partial sums move to a double, which bounds its error.
 constexpr int64_t kColumnsPerFlush = 4096;
 
-/// Sums kPacks packs from column `first` on. All rows advance together and the sums stay in
+/// This sums kPacks packs from column `first` on. All rows advance together and the sums stay in
 /// registers. Unless `kIsWhole`, there is one, which may be short.
 template <class Format, int kPacks, bool kIsWhole>
 [[gnu::always_inline]] inline void sum_packs(const SumArgs& args,
@@ -49,7 +49,7 @@ template <class Format, int kPacks, bool kIsWhole>
 
 template <class Format>
 void sum(const SumArgs& given) {
-  const SumArgs args = given;  // which the stores below cannot change
+  const SumArgs args = given;  // The stores below cannot change this copy.
   constexpr int kPacks = kCacheLine / kBytes;
   typename Format::Wide weights[SumArgs::kMaxTerms];
   for (int term = 0; term < args.count; ++term)
@@ -71,7 +71,8 @@ void scale(const void* x, double weight, void* out, int64_t width) {
 }
 
 template <class Format>
-void stream_scaled(const void* x, double weight, void* out, int64_t width, const void* upcoming) {
+void scale_non_temporal(const void* x, double weight, void* out, int64_t width,
+                        const void* upcoming) {
   using Element = typename Format::Element;
   constexpr int64_t kPerLine = kCacheLine / sizeof(Element);
   const auto factor = static_cast<typename Format::Wide>(weight);
@@ -102,7 +103,7 @@ inline void copy_non_temporal(const void* in, void* out, int64_t bytes) {
 template <class Format>
 double dot(const void* a, const void* b, int64_t width) {
   using P = Pack<Format>;
-  constexpr int kPacks = 4 / Format::kParts;  // independent sums, to hide the adder's latency
+  constexpr int kPacks = 4 / Format::kParts;  // Independent sums hide the adder's latency.
   double result = 0;
   for (int64_t first = 0; first < width;) {
     const int64_t end = width - first < kColumnsPerFlush ? width : first + kColumnsPerFlush;

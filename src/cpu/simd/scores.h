@@ -1,4 +1,4 @@
-// The router's loops over one token's experts. kernels.h says what each one does.
+// These are the router's loops over one token's experts. kernels.h says what each one does.
 #pragma once
 
 #include "cpu/simd/kernels.h"
@@ -47,7 +47,8 @@ inline void make_keys(const float* values, const float* bias, uint32_t* keys, in
   }
 }
 
-/// Deals the keys into columns. The k-th best of the columns' maxima is at most the k-th best key.
+/// This deals the keys into columns. The k-th best of the columns' maxima is at most the k-th best
+/// key.
 inline uint32_t threshold(const uint32_t* keys, int count, int k) {
   constexpr int kMostColumns = 128;
   const int padded = (count + kLanes - 1) / kLanes * kLanes;
@@ -83,7 +84,7 @@ inline void top_k(const uint32_t* keys, int count, int k, int32_t* scratch, int3
     experts[found] = expert;
     found += keys[expert] >= least ? 1 : 0;
   }
-  if (found > 4 * k + 2 * kLanes) {  // many ties, for which counting would take too long
+  if (found > 4 * k + 2 * kLanes) {  // With many ties, counting would take too long.
     int size = 0;
     for (int i = 0; i < found; ++i) {
       if (size == k && keys[experts[i]] <= keys[ids[k - 1]]) continue;

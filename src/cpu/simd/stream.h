@@ -1,4 +1,4 @@
-// Some outputs of a weight times a few inputs. products.h says what each function does.
+// These multiply some outputs of a weight by a few inputs. products.h says what each one does.
 #pragma once
 
 #include "cpu/simd/floats.h"
@@ -7,9 +7,9 @@
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
-/// The inputs that share one reading of four rows, as the registers allow.
+/// The registers let so many inputs share one reading of four rows.
 constexpr int kRegisterInputs = kRegisters / 8;
-/// In each row that is being read.
+/// This holds in each row that is being read.
 constexpr int kFetchedBytesAhead = 16 * kCacheLine;
 
 template <class Format>
@@ -27,7 +27,7 @@ struct WidenedDots {
   }
 };
 
-/// Takes kRows rows that are `apart` outputs from each other, and up to kInputs inputs.
+/// This takes kRows rows that are `apart` outputs from each other, and up to kInputs inputs.
 template <class Dots, int kRows, int kInputs>
 void stream_rows(const StreamArgs& args, int row, int apart, int input) {
   if constexpr (kInputs > 1) {
@@ -76,7 +76,7 @@ void stream(const StreamArgs& args) {
   }
 }
 
-/// Some rows of an [in, out] weight, the inputs' values for them, and the sums so far, in packs.
+/// This holds some rows of an [in, out] weight, the inputs' values for them, and the accumulators.
 struct ColumnAccumulators {
   static constexpr int kRows = 8;
 
@@ -85,7 +85,7 @@ struct ColumnAccumulators {
   float inputs[StreamArgs::kMostInputs][kRows + kLanes];
 };
 
-/// `count` rows from `first` on, which lie `apart` rows from each other.
+/// These are `count` rows from `first` on, which lie `apart` rows from each other.
 struct SpacedRows {
   int64_t first;
   int64_t apart;

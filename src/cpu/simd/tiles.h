@@ -1,5 +1,5 @@
-// Lines times a panel, in AMX's tile registers. Each tile is 16 rows of 16 words. Tiles 0 to 3 hold
-// sums, 4 and 5 lines, and 6 and 7 strips.
+// This multiplies lines by a panel in AMX's tile registers. Each tile is 16 rows of 16 words. Tiles
+// 0 to 3 hold accumulators, 4 and 5 lines, and 6 and 7 strips.
 #pragma once
 
 #include "cpu/simd/fetcher.h"
@@ -18,7 +18,7 @@ struct alignas(64) TileShapes {
 /// GCC's tile loads do not say that they read memory.
 inline void order_memory() { __atomic_signal_fence(__ATOMIC_SEQ_CST); }
 
-/// The sums of one or two tiles of lines, and of one or two strips from `col` on.
+/// This multiplies one or two tiles of lines by one or two strips from `col` on.
 template <bool kIsTall, bool kIsWide>
 void multiply_tiles(const PanelArgs& args, int col, Fetcher& fetcher) {
   const int64_t sums_bytes = args.accumulator_stride * int64_t{sizeof(float)};

@@ -1,4 +1,4 @@
-// Vectors as wide as this instruction set's registers, and what differs between the sets.
+// These vectors are as wide as the instruction set's registers. All that differs by set is here.
 #pragma once
 
 #include <cstdint>
@@ -50,7 +50,7 @@ void store(void* address, V vector) {
   __builtin_memcpy(address, &vector, sizeof(V));
 }
 
-// For the ends of rows, which are shorter than a vector.
+// These are for the ends of rows, which are shorter than a vector.
 #if defined(__AVX512BW__)
 inline Words load_some(const void* address, uint64_t bytes) {
   return cast_bits<Words>(_mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, address));
@@ -87,7 +87,7 @@ template <bool kIsForL1 = true>
                      kIsForL1 ? 3 : 2);
 }
 
-/// Bypasses the cache. `address` must be aligned to the vector.
+/// This bypasses the cache. `address` must be aligned to the vector.
 inline void store_non_temporal(void* address, Words vector) {
 #if defined(__AVX512BW__)
   _mm512_stream_si512(static_cast<__m512i*>(address), cast_bits<__m512i>(vector));
@@ -136,7 +136,7 @@ inline Words shorts_as_words(Shorts values) {
 #endif
 }
 
-/// kLanes bytes.
+/// This reads kLanes bytes.
 inline Words bytes_as_words(const uint8_t* bytes) {
 #if defined(__AVX512BW__)
   return cast_bits<Words>(_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(bytes)));
@@ -147,7 +147,7 @@ inline Words bytes_as_words(const uint8_t* bytes) {
 #endif
 }
 
-/// 2 * kLanes bytes, with their signs extended.
+/// This reads 2 * kLanes bytes, and extends their signs.
 inline FullShorts signed_bytes_as_shorts(const uint8_t* bytes) {
 #if defined(__AVX512BW__)
   return cast_bits<FullShorts>(_mm512_cvtepi8_epi16(load<__m256i>(bytes)));
@@ -159,7 +159,7 @@ inline FullShorts signed_bytes_as_shorts(const uint8_t* bytes) {
 #endif
 }
 
-/// Takes lanes from a and b by turns. The first half of them goes to a.
+/// This takes lanes from a and b by turns. The first half of them goes to a.
 [[gnu::always_inline]] inline void zip(Floats& a, Floats& b) {
 #if defined(__AVX512BW__)
   const Ints order{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
@@ -204,7 +204,8 @@ inline Shorts narrow_to_halves(Floats values) {
 #else
   const auto bits = cast_bits<Ints>(values);
   const Ints rest = bits & 0x7fffffff;
-  const Ints capped = rest < 143 << 23 ? rest : Ints{} + (143 << 23);  // which rounds to infinity
+  // The cap rounds to infinity.
+  const Ints capped = rest < 143 << 23 ? rest : Ints{} + (143 << 23);
   // Near 0.5, floats are 2^-24 apart like subnormal halves, so this addition does the rounding.
   const Ints subnormal = cast_bits<Ints>(cast_bits<Floats>(rest) + 0.5F) & 0x7ff;
   const Ints normal = (capped - (112 << 23) + 0xfff + (capped >> 13 & 1)) >> 13;
@@ -217,13 +218,13 @@ inline Ints is_nan(Floats values) {
   return values != values;  // NOLINT(misc-redundant-expression)
 }
 
-/// Rounds to bfloat16, to nearest even, in the upper half of each word.
+/// This rounds to bfloat16, to nearest even, in the upper half of each word.
 inline Words round_to_bfloat16(Floats values) {
   const auto bits = cast_bits<Words>(values);
   return (bits + 0x7fff + (bits >> 16 & 1)) | cast_bits<Words>(is_nan(values));
 }
 
-/// The sum of a vector's lanes, by halves.
+/// This takes the sum of a vector's lanes, by halves.
 template <class Wide, class V>
 Wide total(V vector) {
   if constexpr (sizeof(V) == 2 * sizeof(Wide)) {

@@ -1,4 +1,4 @@
-// Lays values out as the words that panels are made of. products.h says what each function does.
+// These lay values out as the words that panels are made of. products.h says what each one does.
 #pragma once
 
 #include "cpu/simd/floats.h"
@@ -6,7 +6,7 @@
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
-/// Converts `count` values to a strip's width of words, with zeros after them.
+/// This converts `count` values to a strip's width of words, with zeros after them.
 template <class Format>
 [[gnu::always_inline]] inline void to_strip(const typename Format::Element* in, int count,
                                             typename Format::Wide* out) {

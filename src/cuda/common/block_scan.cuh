@@ -7,7 +7,7 @@
 
 namespace tokenyard::detail::cuda {
 
-/// Prefix sums across a block, for up to 32 interleaved columns at once.
+/// This makes prefix sums across a block, for up to 32 interleaved columns at once.
 template <int kThreads>
 struct BlockScan {
   static constexpr int kWarps = kThreads / kWarp;
@@ -17,8 +17,8 @@ struct BlockScan {
   };
 
   struct Sums {
-    uint32_t before;  // over the column's earlier threads
-    uint32_t total;   // over all of them
+    uint32_t before;  // This is the sum over the column's earlier threads.
+    uint32_t total;   // This is the sum over all of them.
   };
 
   /// Thread i belongs to column i % 2^lane_bits. The whole block must call this, and pass a barrier

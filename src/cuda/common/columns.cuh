@@ -1,4 +1,4 @@
-// How a thread of a row kernel loads, converts and stores its 16 bytes.
+// This is how a thread of a row kernel loads, converts and stores its 16 bytes.
 #pragma once
 
 #include <algorithm>
@@ -17,10 +17,10 @@ constexpr int kVectorBytes = sizeof(uint4);
 template <class T>
 constexpr int kPerVector = kVectorBytes / sizeof(T);
 
-/// What L2 reads from DRAM before it can take a write to part of it.
+/// L2 reads this much from DRAM before it can take a write to part of it.
 constexpr int kSectorBytes = 32;
 
-/// Whether every row is a whole number of aligned units. True of the absent matrix.
+/// This says whether every row is a whole number of aligned units, as the absent matrix's are.
 TOKENYARD_INLINE bool has_rows_of(int unit_bytes, const ConstMatrix& matrix) {
   const auto lengths = static_cast<uintptr_t>(matrix.cols | (matrix.rows > 1 ? matrix.stride : 0));
   const uintptr_t bytes = lengths * size_of(matrix.dtype);
@@ -35,13 +35,14 @@ inline int64_t vectors_per_row(const ConstMatrix& matrix) {
   return ceil_div(matrix.cols * size_of(matrix.dtype), kVectorBytes);
 }
 
-/// The most aligned vectors that a row of `out` touches.
+/// A row of `out` touches at most so many aligned vectors.
 inline int64_t vectors_to_write(const ConstMatrix& out) {
   const int64_t size = size_of(out.dtype);
   return ceil_div(out.cols * size + (is_vectorised(out) ? 0 : kVectorBytes - size), kVectorBytes);
 }
 
-/// Calls visit(std::true_type) if all the matrices are vectorised, else visit(std::false_type).
+/// This calls visit(std::true_type) if all the matrices are vectorised, else
+/// visit(std::false_type).
 template <class Visit>
 void visit_alignment(std::initializer_list<ConstMatrix> matrices, Visit&& visit) {
   if (std::ranges::all_of(matrices, [](const ConstMatrix& m) { return is_vectorised(m); })) {
@@ -51,11 +52,11 @@ void visit_alignment(std::initializer_list<ConstMatrix> matrices, Visit&& visit)
   }
 }
 
-/// A vector on its way from memory, as the aligned words that hold it. Cutting it out waits for
-/// them, so a kernel first starts all its loads.
+/// This is a vector on its way from memory, as the aligned words that hold it. Cutting it out waits
+/// for them, so a kernel first starts all its loads.
 struct Loaded {
   uint32_t words[5] = {};
-  uint32_t shift = 0;  // bits before the vector
+  uint32_t shift = 0;  // So many bits come before the vector.
 
   [[nodiscard]] __device__ uint4 vector() const {
     const auto cut = [&](int i) {
@@ -65,12 +66,12 @@ struct Loaded {
   }
 };
 
-/// One thread's adjacent columns, a vector of them, within a strip of `lanes` vectors.
+/// These are one thread's adjacent columns, a vector of them, within a strip of `lanes` vectors.
 template <class T, bool kAligned>
 class Columns {
  public:
   static constexpr int kCount = kPerVector<T>;
-  /// How far `fitted_to` can move them.
+  /// `fitted_to` can move them this far.
   static constexpr int kSlack = kAligned ? 0 : kCount - 1;
 
   __device__ Columns(int64_t strip, int lane, int lanes, int64_t hidden)
@@ -81,14 +82,15 @@ class Columns {
     return Columns(strip, lane, lanes, out.cols).fitted_to(row_of<T>(out, row));
   }
 
-  /// Moved left, so that stores to `row` are aligned. They may then start before column 0.
+  /// These are moved left, so that stores to `row` are aligned. They may then start before column
+  /// 0.
   [[nodiscard]] __device__ Columns fitted_to(const T* row) const {
     Columns columns = *this;
     if (!kAligned) columns.first_ -= reinterpret_cast<uintptr_t>(row) % kVectorBytes / sizeof(T);
     return columns;
   }
 
-  /// The same thread's columns, some strips further on.
+  /// These are the same thread's columns, some strips further on.
   [[nodiscard]] __device__ Columns later(int strips) const {
     Columns columns = *this;
     columns.first_ += strips * lanes_ * kCount;
@@ -128,7 +130,7 @@ class Columns {
     return loaded;
   }
 
-  /// Needs the columns to be fitted to `row`.
+  /// The columns must be fitted to `row`.
   __device__ void store(T* row, uint4 vector) const {
     if (has(0) && has(kCount - 1))
       return store_non_temporal(reinterpret_cast<uint4*>(row + first_), vector);

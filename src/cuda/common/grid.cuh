@@ -1,4 +1,4 @@
-// Helpers for kernels that treat the grid as one line of threads.
+// These serve kernels that treat the grid as one line of threads.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@ __device__ __forceinline__ int64_t grid_index() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
-/// Sets an array to -1. The whole grid shares the work.
+/// This sets an array to -1. The whole grid shares the work.
 __device__ __forceinline__ void fill_blank(int32_t* data, int32_t size) {
   const int64_t step = int64_t{gridDim.x} * blockDim.x;
   for (int64_t i = grid_index(); i < size; i += step) data[i] = -1;

@@ -1,5 +1,5 @@
-// Single values of a dtype known only at run time. Loads come in batches, with the branch on the
-// dtype outside, so that all of a batch are in flight together.
+// These handle single values of a dtype known only at run time. Loads come in batches, with the
+// branch on the dtype outside, so that all of a batch are in flight together.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace tokenyard::detail::cuda {
 
-/// values[i] = the element at offset(i) where wanted(i), else 0.
+/// values[i] gets the element at offset(i) where wanted(i), and else 0.
 template <class S, int kCount, class Wanted, class Offset>
 __device__ __forceinline__ void load_floats(const ConstMatrix& matrix, S (&values)[kCount],
                                             Wanted wanted, Offset offset) {
@@ -25,7 +25,7 @@ __device__ __forceinline__ void load_floats(const ConstMatrix& matrix, S (&value
   });
 }
 
-/// values[i] = the element at offset(i) where wanted(i), else -1.
+/// values[i] gets the element at offset(i) where wanted(i), and else -1.
 template <int kCount, class Wanted, class Offset>
 __device__ __forceinline__ void load_integers(const ConstMatrix& matrix, int64_t (&values)[kCount],
                                               Wanted wanted, Offset offset) {
@@ -47,7 +47,7 @@ __device__ __forceinline__ double float_at(const ConstMatrix& matrix, int64_t ro
   return value[0];
 }
 
-/// A float that is converted, and so waited for, only when its value is needed.
+/// This float is converted, and so waited for, only when its value is needed.
 struct PendingFloat {
   uint32_t words[2] = {};
 

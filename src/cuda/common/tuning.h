@@ -1,4 +1,4 @@
-// Constants that all kernels share. Each folder has its own.
+// All kernels share these constants. Each folder has its own too.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@ namespace tokenyard::detail::cuda {
 
 constexpr int kWarp = 32;
 
-/// The most blocks of `threads` that a multiprocessor holds, for a kernel's launch bounds.
+/// A multiprocessor holds at most so many blocks of `threads`. Launch bounds need that.
 constexpr int most_resident(int threads) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ != 800 && (__CUDA_ARCH__ < 900 || __CUDA_ARCH__ >= 1100)
   return 1536 / threads;
@@ -16,7 +16,7 @@ constexpr int most_resident(int threads) {
 #endif
 }
 
-/// For kernels in which a thread handles one index.
+/// This is for kernels in which a thread handles one index.
 constexpr int kIndexThreads = 256;
 
 }  // namespace tokenyard::detail::cuda

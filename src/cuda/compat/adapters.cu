@@ -1,4 +1,4 @@
-// Index work for the drop-ins. Unless a kernel says otherwise, a thread writes one element.
+// These do the drop-ins' index work. Unless a kernel says otherwise, a thread writes one element.
 #include "core/backend.h"
 #include "cuda/common/grid.cuh"
 #include "cuda/common/scalars.cuh"

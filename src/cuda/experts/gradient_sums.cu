@@ -1,4 +1,5 @@
-// The gradients of the biases and of the routing weights, which are sums in a fixed order.
+// These make the gradients of the biases and of the routing weights, which are sums in a fixed
+// order.
 #include "core/backend.h"
 #include "cuda/common/grid.cuh"
 #include "cuda/common/scalars.cuh"

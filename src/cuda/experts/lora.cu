@@ -28,7 +28,9 @@ __global__ void __launch_bounds__(kThreads) copy_factor_kernel(CopyFactorJob job
     load_floats(
         elements_of(job.in), values,
         [&](int i) { return rows[i] < job.in.rows && cols[i] < job.in.cols; },
-        [&](int i) { return place_in(job.in, expert, rows[i], cols[i]); });
+        [&](int i) {
+          return place_in(job.in, expert, rows[i], job.order.column(static_cast<int32_t>(cols[i])));
+        });
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
       if (rows[i] < job.out.rows)

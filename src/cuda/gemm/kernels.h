@@ -13,14 +13,14 @@ template <class T>
 void portable_gemm(const Cuda& device, const GemmJob& job, Kernel kernel);
 template <class T>
 void sm90_gemm(const Cuda& device, const GemmJob& job, Kernel kernel);
+template <class T, class Format>
+void sm90_packed_gemm(const Cuda& device, const GemmJob& job, Kernel kernel);
+/// This writes the job's rows to `out`, in `out_order`.
+void reorder(const Cuda& device, const GemmJob& job);
 
 template <class T>
 void dense_stream(const Cuda& device, const StreamJob& job, Kernel kernel);
 template <class T, class Format>
 void packed_stream(const Cuda& device, const StreamJob& job, Kernel kernel);
-
-namespace sm90 {
-void stream_wide_teams(const Cuda& device, StreamJob job);
-}
 
 }  // namespace tokenyard::detail::cuda

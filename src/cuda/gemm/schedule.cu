@@ -1,4 +1,4 @@
-// Turns a plan into a Schedule, in one launch. Block 0 lays out the experts' tiles, and in the
+// This turns a plan into a Schedule, in one launch. Block 0 lays out the experts' tiles, and in the
 // other blocks a thread records a row.
 #include "core/backend.h"
 #include "cuda/common/block_scan.cuh"
@@ -14,7 +14,8 @@ constexpr int kWarps = kThreads / kWarp;
 /// Sorting compares every pair. With more experts than this, no one of them holds up the rest.
 constexpr int kMostSorted = 1024;
 
-/// Where each lane's segment ends without its padding. The warp searches them one at a time.
+/// This finds where each lane's segment ends without its padding. The warp searches them one at a
+/// time.
 __device__ int32_t trimmed(const int32_t* sources, int32_t begin, int32_t end) {
   constexpr int kLoads = 8;
   const int lane = static_cast<int>(threadIdx.x % kWarp);
@@ -54,7 +55,7 @@ __device__ void lay_out_tiles(const ScheduleJob& job) {
 
   int32_t tiles = 0;
   for (int64_t first = 0; first < num_experts; first += kThreads) {
-    const int place = thread % kWarp * kWarps + thread / kWarp;  // so that all warps search
+    const int place = thread % kWarp * kWarps + thread / kWarp;  // All warps then search.
     ends[place] = trimmed(job.row_map.sources, offset(first + place), offset(first + place + 1));
     __syncthreads();
     const int64_t expert = first + thread;
@@ -74,7 +75,8 @@ __device__ void sort_by_length(const Schedule& schedule) {
   const int32_t count = schedule.num_experts;
   const bool sorts = count <= kMostSorted;
   for (int e = static_cast<int>(threadIdx.x); sorts && e < count; e += kThreads)
-    lengths[e] = schedule.segments[e].end - schedule.segments[e].begin;  // its own thread wrote it
+    // This thread wrote the segment.
+    lengths[e] = schedule.segments[e].end - schedule.segments[e].begin;
   __syncthreads();
   for (int64_t e = threadIdx.x; e < count; e += kThreads) {
     int64_t place = sorts ? 0 : e;

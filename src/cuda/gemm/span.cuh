@@ -1,4 +1,4 @@
-// A thread's eight adjacent columns, at any alignment, and the gates and ups behind them.
+// A Span is a thread's eight adjacent columns, at any alignment.
 #pragma once
 
 #include <cstdint>
@@ -64,7 +64,7 @@ struct Span {
   }
 };
 
-/// The pre-activation behind one Span of the activation, as GatedTile lays it out.
+/// This is the pre-activation behind one Span of the activation, as GatedTile lays it out.
 template <class T>
 struct PreSpans {
   Span<T> runs[2];
@@ -92,8 +92,8 @@ struct PreSpans {
     return out;
   }
 
-  /// Becomes its own gradient, and turns `grad` into the weighted activation. Returns the first
-  /// `count` columns' share of the weight's gradient.
+  /// This becomes its own gradient, and turns `grad` into the weighted activation. It returns the
+  /// first `count` columns' share of the weight's gradient.
   template <class Formulas>
   __device__ Sum<T> differentiate(const Formulas& formulas, Activation::Layout layout,
                                   Span<T>& grad, Sum<T> weight, int64_t count) {

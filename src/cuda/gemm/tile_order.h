@@ -1,4 +1,4 @@
-// The order in which a GEMM's tiles are numbered, so that those in flight together share operands.
+// A GEMM's tiles are numbered so that those in flight together share operands.
 #pragma once
 
 #include <cstdint>
@@ -9,12 +9,12 @@ namespace tokenyard::detail {
 
 struct GemmTile {
   int32_t expert;
-  /// The tile's rows. For a weight's gradient, all the expert's, which are the depth.
+  /// These are the tile's rows. For a weight's gradient they are all the expert's, and make up K.
   int32_t begin;
   int32_t end;
-  /// For a weight's gradient, the first column of `rows`.
+  /// For a weight's gradient, this is the first column of `rows`.
   int32_t row;
-  /// The first column of the result.
+  /// This is the first column of the result.
   int32_t col;
 };
 
@@ -22,8 +22,8 @@ struct GemmTile {
 /// hundred tiles in flight then read about as much of each operand, however large the expert.
 class TileOrder {
  public:
-  /// `accumulators` is the width of a kernel's tile. With `in_pairs`, tiles 2i and 2i + 1 have one
-  /// depth, and one column wherever they can.
+  /// `accumulators` is the width of a kernel's tile. With `in_pairs`, tiles 2i and 2i + 1 have the
+  /// same K, and the same column wherever they can.
   TileOrder(const GemmJob& job, int accumulators, bool in_pairs = false)
       : tile_width_(accumulators / job.accumulators_per_column()),
         tiles_n_(static_cast<uint32_t>(ceil_div(job.width(), tile_width_))),
@@ -33,7 +33,7 @@ class TileOrder {
     per_expert_ = static_cast<uint32_t>(round_up(int64_t{tiles_m_} * tiles_n_, in_pairs ? 2 : 1));
   }
 
-  /// What the host knows of count(). The caller must see that it is below 2^31.
+  /// This is what the host knows of count(). The caller must see that it is below 2^31.
   [[nodiscard]] int64_t most(const Schedule& schedule) const {
     return tiles_m_ > 0 ? int64_t{per_expert_} * schedule.num_experts
                         : int64_t{tiles_n_} * schedule.most_tiles;
@@ -43,7 +43,7 @@ class TileOrder {
     return tiles_m_ > 0 ? per_expert_ * schedule.num_experts : tiles_n_ * *schedule.num_tiles;
   }
 
-  /// The segment of tile `index`, which is below count().
+  /// This is the segment of tile `index`, which is below count().
   [[nodiscard]] TOKENYARD_INLINE Segment segment(const Schedule& schedule, uint32_t index) const {
     return tiles_m_ > 0 ? schedule.longest_first[index / per_expert_]
                         : schedule.tiles[index / tiles_n_];
@@ -75,7 +75,7 @@ class TileOrder {
   }
 
  private:
-  /// At a depth of 4,096, this many rows of tiles take 20 MB of L2.
+  /// At K = 4,096, this many rows of tiles take 20 MB of L2.
   static constexpr uint32_t kMostBand = 20;
 
   struct Place {
@@ -96,7 +96,7 @@ class TileOrder {
   int tile_width_;
   uint32_t tiles_n_;
   bool in_pairs_;
-  uint32_t tiles_m_ = 0;  // these two are for a weight's gradient
+  uint32_t tiles_m_ = 0;  // These two serve a weight's gradient.
   uint32_t per_expert_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// Sums of many rows in the one-launch scatter_combine, whose rows come from an IndexSet.
+// These make sums of many rows in the one-launch scatter_combine, whose rows come from an IndexSet.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,8 @@
 
 namespace tokenyard::detail::cuda {
 
-/// A lane's columns. With only a word of each row, it has the registers to load many at a time.
+/// A lane has so many columns. With a word of each row, it has the registers to load many at a
+/// time.
 template <class T, bool kAligned>
 constexpr int kCellColumns = kAligned && sizeof(T) == 2 ? 2 : 1;
 
@@ -31,7 +32,7 @@ __device__ void sum_many_rows(const ReduceJob& job, const IndexSet& set, int32_t
   int32_t later = ranks.at(lane);
 #pragma unroll 1
   for (int left = ranks.count(); left > 0; left -= kBatch) {
-    const int32_t own = greater(later, 0);  // row 0 is loaded past the end, and not added
+    const int32_t own = greater(later, 0);  // Past the end, row 0 is loaded and not added.
     Cell cells[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)

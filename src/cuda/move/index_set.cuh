@@ -9,7 +9,7 @@
 
 namespace tokenyard::detail::cuda {
 
-/// A bit for each index below kSetSize. A summary bit says that a word has any.
+/// This has a bit for each index below kSetSize. A summary bit says that a word has any.
 struct IndexSet {
   static constexpr int kWords = kSetSize / kWarp;
   static constexpr int kSummaries = kWords / kWarp;
@@ -31,7 +31,7 @@ struct IndexSet {
   }
 };
 
-/// Walks an IndexSet in ascending order. A whole warp must construct it together.
+/// This walks an IndexSet in ascending order. A whole warp must construct it together.
 class SetWalker {
  public:
   __device__ explicit SetWalker(const IndexSet& set) : set_(set) {
@@ -41,7 +41,7 @@ class SetWalker {
 
   [[nodiscard]] __device__ bool done() const { return (groups_ | words_ | bits_) == 0; }
 
-  /// -1 past the end.
+  /// This gives -1 past the end.
   __device__ int32_t next() {
     if (done()) return -1;
     if (bits_ == 0) {
@@ -70,7 +70,8 @@ class SetWalker {
   int word_ = 0;
 };
 
-/// Finds an IndexSet's n-th index, for another n in each lane. A whole warp must use it together.
+/// This finds an IndexSet's n-th index, for another n in each lane. A whole warp must use it
+/// together.
 class SetRanks {
  public:
   /// The set holds indices below `size`.
@@ -90,7 +91,7 @@ class SetRanks {
 
   [[nodiscard]] __device__ int count() const { return count_; }
 
-  /// -1 past the end.
+  /// This gives -1 past the end.
   [[nodiscard]] __device__ int32_t at(int n) const {
     int lane = 0;
 #pragma unroll
@@ -108,22 +109,22 @@ class SetRanks {
   }
 
  private:
-  static constexpr int kShare = IndexSet::kWords / kWarp;  // words that each lane counts
+  static constexpr int kShare = IndexSet::kWords / kWarp;  // Each lane counts so many words.
 
   const IndexSet& set_;
   int before_;
   int count_;
 };
 
-/// Whether most of a plan's slots have no row, as in one made from a mask. The row kernels then
-/// give a block to each token, and look at each slot only once.
+/// This says whether most of a plan's slots have no row, as in one made from a mask. The row
+/// kernels then give a block to each token, and look at each slot only once.
 inline bool is_sparse(const RowMap& row_map) {
   return row_map.k >= kSparseFromChoices && row_map.k <= kSetSize &&
          2 * int64_t{row_map.num_rows} <= int64_t{row_map.num_tokens} * row_map.k;
 }
 
-/// Fills `set`, which is clear, with a token's choices that have a row, and calls on_empty(choice)
-/// for the others. The whole block must call this.
+/// This fills `set`, which is clear, with a token's choices that have a row, and calls
+/// on_empty(choice) for the others. The whole block must call this.
 template <class OnEmpty>
 __device__ void find_choices(const RowMap& row_map, int32_t token, IndexSet& set,
                              OnEmpty on_empty) {
@@ -147,7 +148,7 @@ __device__ void find_choices(const RowMap& row_map, int32_t token, IndexSet& set
   __syncthreads();
 }
 
-/// Clears `set` and prefetches a token's slots. It may come before await_inputs().
+/// This clears `set` and prefetches a token's slots. It may come before await_inputs().
 __device__ inline void prepare_choices(const RowMap& row_map, int32_t token, IndexSet& set) {
   for (int choice = static_cast<int>(threadIdx.x) * 8; choice < row_map.k;
        choice += kRowThreads * 8) {

@@ -1,4 +1,4 @@
-// Sums of very many rows, such as those of a token that all padding points at.
+// These make sums of very many rows, such as those of a token that all padding points at.
 //
 // Row order makes each column's sum one chain of additions, so only columns can be shared out. A
 // block takes 32 columns of one sum. Eight warps load and weigh the next rows while a ninth, with a
@@ -17,7 +17,7 @@ namespace tokenyard::detail::cuda {
 
 constexpr int kLongLoaders = 256;
 constexpr int kLongThreads = kLongLoaders + kWarp;
-/// As many as fit in the shared memory that kernels are given.
+/// So many fit in the shared memory that kernels are given.
 constexpr int kLongBlocksPerSm = 3;
 
 /// The rows from which a sum is long. A loader looks at every such position of the sorted rows,
@@ -30,7 +30,7 @@ inline int32_t long_sum_rows(int32_t num_rows) {
 template <class T, bool kAligned>
 __device__ void sum_slice(const ReduceJob& job, const Sorted::Entry* entries, int32_t count,
                           int32_t token, int64_t slice) {
-  constexpr int kLanes = kWarp / kPerVector<T>;  // loaders that share a row
+  constexpr int kLanes = kWarp / kPerVector<T>;  // So many loading threads share a row.
   constexpr int kLoads = 4;
   constexpr int kRows = kLoads * kLongLoaders / kLanes;
   // The spare columns put neighbouring rows in other banks.
@@ -74,10 +74,10 @@ __device__ void sum_slice(const ReduceJob& job, const Sorted::Entry* entries, in
           job.weights, weights, [&](int i) { return rows[i] >= 0; },
           [&](int i) { return rows[i] * job.weights.stride; });
     }
-    __syncthreads();  // the last terms have been added
+    __syncthreads();  // The last terms have now been added.
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      Wide<T> term;  // zeros past the end, which change no sum
+      Wide<T> term;  // Zeros past the end change no sum.
       term.add_scaled(weights[i], vectors[i].vector());
 #pragma unroll
       for (int c = 0; c < kPerVector<T>; ++c)
@@ -88,8 +88,8 @@ __device__ void sum_slice(const ReduceJob& job, const Sorted::Entry* entries, in
   }
 }
 
-/// Follows the reduce kernel, which skips these tokens. That one has waited for the sort, so this
-/// one works beside it and waits only at its end.
+/// This follows the reduce kernel, which skips these tokens. That one has waited for the sort, so
+/// this one works beside it and waits only at its end.
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kLongThreads, kLongBlocksPerSm)
     long_sums_kernel(ReduceJob job, Sorted sorted, int32_t long_rows) {
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kLongThreads, kLongBlocksPerSm)
   __syncthreads();
 
   const int64_t slices = ceil_div(job.out.cols, kWarp);
-  int64_t slice = blockIdx.x;  // counts on through all the long tokens
+  int64_t slice = blockIdx.x;  // It counts on through all the long tokens.
   for (int word = 0; word < kLongThreads / kWarp; ++word) {
     for (uint32_t bits = found[word]; bits != 0; bits &= bits - 1) {
       const int32_t token = tokens[word * kWarp + __ffs(static_cast<int>(bits)) - 1];

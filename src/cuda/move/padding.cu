@@ -1,4 +1,4 @@
-// Zeroes a buffer's padding rows, and nothing else.
+// This zeroes a buffer's padding rows, and nothing else.
 #include "core/backend.h"
 #include "cuda/move/padding.cuh"
 #include "cuda/runtime/launch.cuh"

@@ -1,4 +1,4 @@
-// Writing a buffer's padding rows, in extra blocks at the front of a row kernel's grid.
+// Extra blocks at the front of a row kernel's grid write a buffer's padding rows.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@ namespace tokenyard::detail::cuda {
 
 constexpr int kRowWarps = kRowThreads / kWarp;
 
-/// A lane for each row, and more warps than that while they would otherwise be idle.
+/// This gives a lane for each row, and more warps than that while they would otherwise be idle.
 inline uint32_t count_padding_blocks(int64_t num_rows) {
   return static_cast<uint32_t>(
       std::max(ceil_div(num_rows, kRowThreads),

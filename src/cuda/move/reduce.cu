@@ -1,4 +1,4 @@
-// reduce over a plan: a token's rows are its k slots, in choice order.
+// This reduces over a plan, in which a token's rows are its k slots, in choice order.
 #include "core/backend.h"
 #include "cuda/move/index_set.cuh"
 #include "cuda/move/reduce.cuh"
@@ -66,7 +66,7 @@ struct ChoiceTerms {
   }
 };
 
-/// For a sparse plan. `chunks` blocks share a token, and each finds its choices first.
+/// This is for a sparse plan. `chunks` blocks share a token, and each finds its choices first.
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kRowThreads, kAligned ? ReduceSparse::kBlocksPerSm : 1)
     sparse_reduce_kernel(ReduceJob job, RowMap row_map, uint32_t chunks) {

@@ -8,7 +8,7 @@
 
 namespace tokenyard::detail::cuda {
 
-/// Sums each token's rows. A thread owns a vector or two of one token. `Lists` says which rows
+/// This sums each token's rows. A thread owns a vector or two of one token. `Lists` says which rows
 /// those are: it has terms(job, token) for sum_rows, leaves_out(terms), and two kinds of hint. Only
 /// the first wave of blocks, which waits for the previous kernel, has time for the second.
 template <class T, bool kAligned, class Shape, class Lists>

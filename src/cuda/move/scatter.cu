@@ -1,4 +1,4 @@
-// reduce over token ids: a token's rows are those that name it, in row order.
+// This reduces over token ids: a token's rows are those that name it, in row order.
 #include "core/backend.h"
 #include "cuda/move/crowded_sums.cuh"
 #include "cuda/move/index_set.cuh"
@@ -12,8 +12,8 @@ namespace {
 
 constexpr int kScanThreads = kScanTokens * kWarp;
 
-/// One thread's share of all the ids. Loading and using them are apart, so that other work can
-/// hide the wait.
+/// This is one thread's share of all the ids. Loading and using them are apart, so that other work
+/// can hide the wait.
 class IdShare {
  public:
   __device__ explicit IdShare(const ConstMatrix& ids) : ids_(ids) {
@@ -35,8 +35,8 @@ class IdShare {
     }
   }
 
-  /// Puts each row that names one of the kScanTokens tokens from `first_token` on in its set, and
-  /// counts it.
+  /// This puts each row that names one of the kScanTokens tokens from `first_token` on in its set,
+  /// and counts it.
   template <class Id>
   __device__ void mark(uint32_t first_token, IndexSet* sets, int32_t* counts) const {
     constexpr int kWordsPerId = sizeof(Id) / 4;
@@ -72,7 +72,7 @@ class IdShare {
   uint4 vectors_[kVectors];
 };
 
-/// Walks the rows [row, end), as SetWalker walks a set.
+/// This walks the rows [row, end), as SetWalker walks a set.
 struct RunWalker {
   int32_t row;
   int32_t end;
@@ -102,13 +102,13 @@ __device__ bool are_equal(RunWalker run, SetWalker set) {
 }
 
 struct ScanGrid {
-  uint32_t chunks;  // blocks that share a token's columns
-  int share;        // rows that each block prefetches, which between them covers every row
-  int run;          // rows per token to try first, or 0
+  uint32_t chunks;  // So many blocks share a token's columns.
+  int share;        // Each block prefetches so many rows, which covers all of them.
+  int run;          // So many rows a token are tried first. It may be 0.
 };
 
-/// A small scatter_combine in one launch. A block takes kScanTokens tokens, reads all ids and marks
-/// its tokens' rows in sets. Then a warp sums each token.
+/// This does a small scatter_combine in one launch. A block takes kScanTokens tokens, reads all ids
+/// and marks its tokens' rows in sets. Then a warp sums each token.
 ///
 /// While the ids are on their way, a warp loads the rows that its token would have if all tokens
 /// had equally many, in token order. It uses them only if the ids bear that out.
@@ -169,7 +169,7 @@ bool fits_one_launch(int64_t num_rows, int64_t num_tokens) {
   return num_rows <= kSetSize && num_rows * ceil_div(num_tokens, kScanTokens) <= kScanMaxReads;
 }
 
-/// The blocks that share a token's columns.
+/// So many blocks share a token's columns.
 int64_t chunks_of(const Matrix& out) {
   return lesser(ceil_div(vectors_to_write(out), kWarp),
                 ceil_div(device_info().blocks_to_fill(), ceil_div(out.rows, kScanTokens)));

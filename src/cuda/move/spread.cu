@@ -1,4 +1,4 @@
-// spread: writes each token to its rows, and optionally takes its dot product with each.
+// The spread kernels write each token to its rows, and can take its dot product with each.
 #include "core/backend.h"
 #include "cuda/move/index_set.cuh"
 #include "cuda/move/padding.cuh"
@@ -14,12 +14,12 @@ namespace {
 struct SpreadGrid {
   ThreadPartition partition;
   uint32_t items_per_token;
-  uint32_t padding_blocks;  // come first, and only write zeros
-  uint32_t lead;            // how many tokens ahead x is prefetched
-  uint32_t slice_blocks;    // if not 0, each chunk of columns has this many blocks in a row
+  uint32_t padding_blocks;  // These come first, and only write zeros.
+  uint32_t lead;            // x is prefetched so many tokens ahead.
+  uint32_t slice_blocks;    // Unless it is 0, each chunk of columns has so many blocks in a row.
 };
 
-/// Adds `values` over each item's lanes, in a fixed order, and leaves the totals in lane 0.
+/// This adds `values` over each item's lanes, in a fixed order, and leaves the totals in lane 0.
 template <class S>
 __device__ void sum_over_lanes(S (&values)[kSpreadChoices], const ThreadPartition& partition) {
   __shared__ S partial[kRowWarps][kSpreadChoices];
@@ -90,8 +90,8 @@ __global__ void __launch_bounds__(kRowThreads, kAligned || kDots ? kSpreadBlocks
   }
 }
 
-/// For a sparse plan. A block takes a token, finds its choices, and then moves them a pair at a
-/// time.
+/// This is for a sparse plan. A block takes a token, finds its choices, and then moves them a pair
+/// at a time.
 template <class T, bool kAligned, bool kDots>
 __global__ void __launch_bounds__(kRowThreads, kAligned ? kSpreadBlocksPerSm - 1 : 1)
     sparse_spread_kernel(SpreadJob job, uint32_t padding_blocks) {

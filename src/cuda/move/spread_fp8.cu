@@ -1,5 +1,5 @@
-// dispatch_fp8: a thread turns 16 adjacent columns of a token into one vector of codes, and writes
-// it to all of the token's rows. Neighbouring lanes agree on their block's scale.
+// In dispatch_fp8, a thread turns 16 adjacent columns of a token into one vector of codes, and
+// writes it to all of the token's rows. Neighbouring lanes agree on their block's scale.
 #include "core/backend.h"
 #include "cuda/common/grid.cuh"
 #include "cuda/move/padding.cuh"
@@ -13,9 +13,9 @@ namespace {
 constexpr int kCodes = kPerVector<uint8_t>;
 
 struct Fp8Grid {
-  ThreadPartition partition;  // at least a warp for each token
+  ThreadPartition partition;  // It has at least a warp for each token.
   uint32_t padding_blocks;
-  uint32_t lead;  // how many tokens ahead x is prefetched
+  uint32_t lead;  // x is prefetched so many tokens ahead.
 };
 
 /// Columns beyond the row's end read as zero.
@@ -40,7 +40,8 @@ __device__ void load_columns(const T* row, int64_t first, int64_t hidden, float 
   for (int i = 0; i < kCodes; ++i) values[i] = static_cast<float>(widen(stored[i]));
 }
 
-/// Trades a warp's codes so that each lane's lie 32 apart, and stores of single bytes coalesce.
+/// This trades a warp's codes so that each lane's lie 32 apart, and stores of single bytes
+/// coalesce.
 __device__ uint4 interleaved(uint4 codes) {
   uint4* mine = shared_memory<uint4>() + threadIdx.x / kWarp * kWarp;
   const auto lane = static_cast<int>(threadIdx.x % kWarp);
@@ -54,7 +55,7 @@ __device__ uint4 interleaved(uint4 codes) {
   return codes;
 }
 
-/// Writes a lane's share of the `count` codes from `to` on, which its warp holds.
+/// This writes a lane's share of the `count` codes from `to` on, which its warp holds.
 template <bool kAligned>
 __device__ void store_codes(uint8_t* to, int count, int lane, uint4 codes) {
   if constexpr (kAligned) {

@@ -9,7 +9,7 @@
 
 namespace tokenyard::detail::cuda {
 
-/// One thread's share of kSpreadChoices choices of a token.
+/// This is one thread's share of kSpreadChoices choices of a token.
 template <class T, bool kAligned, bool kDots>
 struct SpreadItem {
   int32_t source;
@@ -29,12 +29,12 @@ struct SpreadItem {
                 [&](int b) { return token * job.weights.stride + choice(b); });
   }
 
-  /// Whether a strip has any columns to move.
+  /// This says whether a strip has any columns to move.
   [[nodiscard]] __device__ bool reaches(const SpreadJob& job, int64_t strip, int lanes) const {
     return source >= 0 && strip * lanes * kPerVector<T> < job.x.cols + Columns<T, kAligned>::kSlack;
   }
 
-  /// Loads everything for kSpreadVectors strips before it uses any of it.
+  /// This loads everything for kSpreadVectors strips before it uses any of it.
   __device__ void move(const SpreadJob& job, int64_t strip, int lane, int lanes) {
     Loaded vectors[kSpreadVectors];
     Loaded others[kSpreadVectors][kSpreadChoices];
@@ -61,7 +61,7 @@ struct SpreadItem {
  private:
   static constexpr bool kIsFloat = !std::is_same_v<T, uint8_t>;
 
-  /// Calls visit(v, b) for each strip v and each choice b that has a row.
+  /// This calls visit(v, b) for each strip v and each choice b that has a row.
   template <class Visit>
   __device__ void for_rows(Visit visit) const {
 #pragma unroll

@@ -8,10 +8,10 @@
 
 namespace tokenyard::detail::cuda {
 
-/// One row of a token's sum.
+/// This is one row of a token's sum.
 struct Term {
-  int32_t row;     // -1 for none
-  int64_t weight;  // offset into the weights
+  int32_t row;     // It is -1 for none.
+  int64_t weight;  // This is an offset into the weights.
 };
 
 template <class T, bool kAligned>
@@ -34,7 +34,8 @@ __device__ __forceinline__ void finish_sum(const ReduceJob& job,
   columns.store(row_of<T>(job.out, token), sum.rounded());
 }
 
-/// One thread's columns of the next few rows of a sum. All their loads are in flight together.
+/// These are one thread's columns of the next few rows of a sum. All their loads are in flight
+/// together.
 template <class Shape, class T, bool kAligned>
 class RowBatch {
  public:
@@ -76,8 +77,9 @@ class RowBatch {
   Sum<T> weights_[Shape::kRows];
 };
 
-/// The body of every reduce kernel: one thread sums its columns of a token's rows, in the order in
-/// which `terms` yields them, so the result does not depend on the launch shape or the batch.
+/// This is the body of every reduce kernel: one thread sums its columns of a token's rows, in the
+/// order in which `terms` yields them, so the result does not depend on the launch shape or the
+/// batch.
 template <class Shape, class T, bool kAligned, class Terms>
 __device__ __forceinline__ void sum_rows(const ReduceJob& job, const Columns<T, kAligned>& first,
                                          int32_t token, Terms terms) {

@@ -1,4 +1,4 @@
-// How the row kernels cut rows among threads.
+// The row kernels cut rows among their threads this way.
 #pragma once
 
 #include <algorithm>
@@ -10,14 +10,14 @@
 
 namespace tokenyard::detail::cuda {
 
-/// Maps a grid onto work items. Teams of 2^lane_bits adjacent threads each take a chunk of an item,
-/// and an item's `chunks` teams are adjacent too.
+/// This maps a grid onto work items. Subgroups of 2^lane_bits adjacent threads each take a chunk of
+/// an item, and an item's `chunks` subgroups are adjacent too.
 struct ThreadPartition {
   int lane_bits;
   uint32_t chunks;
 
-  /// For items that have work for `threads` threads each. Teams are narrowed until at most
-  /// `idle_percent` more are idle, but not below a warp if the item has work for one.
+  /// This is for items that have work for `threads` threads each. Subgroups are narrowed until at
+  /// most `idle_percent` more are idle, but not below a warp if the item has work for one.
   static ThreadPartition of(int64_t threads, int idle_percent = kIdlePercent) {
     auto lanes = std::bit_ceil(static_cast<uint32_t>(lesser<int64_t>(threads, kRowThreads)));
     const uint32_t least = std::clamp<uint32_t>(lanes / 2, kLeastLanes, kWarp);

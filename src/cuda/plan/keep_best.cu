@@ -1,5 +1,5 @@
-// Dropping by priority. The lowest key that is kept is found a byte at a time, from integer counts,
-// and then the slots that stay are seated in order.
+// This drops slots by priority. The lowest key that is kept is found a byte at a time, from integer
+// counts, and then the slots that stay get their rows in order.
 //
 // One block does all of that for an expert. A busy expert's queue is cut into pieces instead, with
 // a block for each piece and a launch for each step.
@@ -30,7 +30,7 @@ struct Cut {
   int32_t ties;
 };
 
-/// Some slots' standing against a cut.
+/// This counts some slots' standing against a cut.
 struct Tally {
   int32_t higher;
   int32_t tied;
@@ -41,9 +41,9 @@ struct Tally {
 struct Pieces {
   int32_t size;
   int32_t count;
-  int32_t* owners;  // each piece's expert, or -1
+  int32_t* owners;  // Each piece belongs to this expert, or has -1.
   Tally* tallies;
-  int32_t* digit_counts;  // [count / 2, kKeyBytes, kDigits]
+  int32_t* digit_counts;  // These are [count / 2, kKeyBytes, kDigits].
 
   Pieces(Arena& arena, int32_t num_slots)
       : size(static_cast<int32_t>(greater<int64_t>(kLeastPiece, ceil_div(num_slots, kMostPieces)))),
@@ -64,7 +64,7 @@ struct Pieces {
   }
 };
 
-/// Part or all of one expert's queue. The whole block must make each call.
+/// A Run is part or all of one expert's queue. The whole block must make each call.
 class Run {
  public:
   __device__ Run(const KeepJob& job, int32_t expert)
@@ -85,8 +85,8 @@ class Run {
     return job_.plan.capacity > 0 && asked_ > job_.plan.capacity;
   }
 
-  /// The cut, given count(cut, shift): how many slots agree with the cut so far and have this
-  /// thread's digit. It looks at the bytes from the top down to `last_shift`.
+  /// This finds the cut, given count(cut, shift): how many slots agree with the cut so far and have
+  /// this thread's digit. It looks at the bytes from the top down to `last_shift`.
   template <class Count>
   __device__ Cut find_cut(int last_shift, Count count) const {
     __shared__ Cut found;

@@ -1,5 +1,5 @@
-// A plan from a mask. A thread takes one expert's column of a run of 32 tokens, as a word of bits.
-// A slot's rank is the count in the runs above, plus the bits below its own.
+// This makes a plan from a mask. A thread takes one expert's column of a run of 32 tokens, as a
+// word of bits. A slot's rank is the count in the runs above, plus the bits below its own.
 #include "core/backend.h"
 #include "cuda/common/grid.cuh"
 #include "cuda/runtime/launch.cuh"
@@ -22,7 +22,7 @@ struct Runs {
 struct Layout {
   int64_t num_runs;
   Runs runs;
-  ColumnAccumulators sums;
+  ColumnSums sums;
 
   Layout(Arena& arena, int64_t num_tokens, int64_t num_experts)
       : num_runs(ceil_div(num_tokens, kRun)),

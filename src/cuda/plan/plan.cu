@@ -1,4 +1,4 @@
-// plan: a stable counting sort of the slots by expert, in one of three forms.
+// A plan is a stable counting sort of the slots by expert, in one of three forms.
 #include "core/backend.h"
 #include "cuda/common/grid.cuh"
 #include "cuda/runtime/launch.cuh"
@@ -8,8 +8,9 @@ namespace tokenyard::detail {
 namespace cuda {
 namespace {
 
-/// Seats a tile's slots, given each one's rank in its expert. `segments` is a shared array that
-/// comes with each expert's demand and ends up with its offset. Block 0 records the experts.
+/// This gives a tile's slots their rows, given each one's rank in its expert. `segments` is a
+/// shared array that comes with each expert's demand and ends up with its offset. Block 0 records
+/// the experts.
 __device__ void assign_tile(const PlanJob& job, const IdTile& tile, int32_t* segments,
                             const int32_t (&experts)[kTileRounds],
                             const int32_t (&ranks)[kTileRounds]) {
@@ -31,7 +32,7 @@ __device__ void assign_tile(const PlanJob& job, const IdTile& tile, int32_t* seg
   }
 }
 
-/// A whole plan in one block.
+/// This makes a whole plan in one block.
 __global__ void __launch_bounds__(kTileThreads) one_tile_kernel(PlanJob job) {
   __shared__ TileRanker::Storage storage;
   __shared__ int32_t segments[kMaxBins];
@@ -46,7 +47,7 @@ __global__ void __launch_bounds__(kTileThreads) one_tile_kernel(PlanJob job) {
   assign_tile(job, tile, segments, experts, ranks);
 }
 
-/// Finishes a plan whose experts were counted as one digit. A block takes a tile.
+/// This finishes a plan whose experts were counted as one digit. A block takes a tile.
 __global__ void __launch_bounds__(kTileThreads, kTileBlocksPerSm)
     assign_counted_kernel(PlanJob job, DigitCount::Result counted) {
   __shared__ int32_t segments[kMaxBins];
@@ -81,7 +82,7 @@ __global__ void __launch_bounds__(kIndexThreads) record_kernel(PlanJob job, cons
   if (exists) job.record_expert(expert, static_cast<int32_t>(offset), asked(expert));
 }
 
-/// A thread seats one slot of a sorted sequence.
+/// A thread gives one slot of a sorted sequence its row.
 __global__ void __launch_bounds__(kIndexThreads) assign_sorted_kernel(PlanJob job, Sorted sorted) {
   const int64_t position = grid_index();
   await_inputs();

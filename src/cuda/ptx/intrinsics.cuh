@@ -1,4 +1,4 @@
-// Everything that only a GPU can do. tests/cpp/emulator has a host twin of this file.
+// This wraps everything that only a GPU can do. tests/cpp/emulator has a host twin of this file.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -20,30 +20,30 @@ __device__ __forceinline__ void await_inputs() {
 #endif
 }
 
-/// A hint that changes no result, so it may come before await_inputs().
+/// This is a hint that changes no result, so it may come before await_inputs().
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// The same, and L2 should evict it last.
+/// This does the same, and L2 should evict the line last.
 __device__ __forceinline__ void hold_in_l2(const void* address) {
   asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(address));
 }
 
-/// May come before await_inputs(). The value may then be out of date, so it can only feed a hint.
-/// It passes L1 by, where it would outlast the wait.
+/// This may come before await_inputs(). The value may then be out of date, so it can only feed a
+/// hint. It passes L1 by, where it would outlast the wait.
 __device__ __forceinline__ int32_t peek(const int32_t* address) {
   int32_t value;
   asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(address));
   return value;
 }
 
-/// A store that L2 should write back first.
+/// This is a store that L2 should write back first.
 __device__ __forceinline__ void store_non_temporal(uint4* address, uint4 value) {
   __stcs(address, value);
 }
 
-/// A store that L2 should write back last.
+/// This is a store that L2 should write back last.
 __device__ __forceinline__ void store_held(float* address, float value) {
   asm volatile(
       "{.reg .b64 policy;\n\tcreatepolicy.fractional.L2::evict_last.b64 policy, 1.0;\n\t"
@@ -51,10 +51,11 @@ __device__ __forceinline__ void store_held(float* address, float value) {
       "f"(value));
 }
 
-/// A load after which L2 should evict the data first.
+/// This is a load after which L2 should evict the data first.
 __device__ __forceinline__ uint4 load_last_use(const uint4* address) { return __ldcs(address); }
 
-/// For long runs that are read once. It passes L1 by, and asks DRAM for the 256 bytes around it.
+/// This is for long runs that are read once. It passes L1 by, and asks DRAM for the 256 bytes
+/// around it.
 __device__ __forceinline__ uint4 load_non_temporal(const uint4* address) {
   uint4 value;
   asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -63,7 +64,7 @@ __device__ __forceinline__ uint4 load_non_temporal(const uint4* address) {
   return value;
 }
 
-/// Tells the compiler that the address is global, where it cannot see that.
+/// This tells the compiler that the address is global, where it cannot see that.
 template <class T>
 __device__ __forceinline__ T load_global(const T* address) {
   return __ldca(address);
@@ -96,14 +97,14 @@ __device__ __forceinline__ uint32_t warp_min(uint32_t value) {
 
 __device__ __forceinline__ int warp_sum(int value) { return __reduce_add_sync(~0U, value); }
 
-/// The block's dynamic shared memory.
+/// This is the block's dynamic shared memory.
 template <class T>
 __device__ __forceinline__ T* shared_memory() {
   extern __shared__ uint4 dynamic_shared[];
   return reinterpret_cast<T*>(dynamic_shared);
 }
 
-/// sum + a * b with the product rounded, not fused, which gives the same bits as the CPU.
+/// This is sum + a * b with the product rounded, not fused, which gives the same bits as the CPU.
 __device__ __forceinline__ float add_product(float sum, float a, float b) {
   return __fadd_rn(sum, __fmul_rn(a, b));
 }
@@ -143,7 +144,7 @@ __device__ __forceinline__ T narrow(Sum<T> value) {
   }
 }
 
-/// sums += a [16, 16] times b [16, 8], in 16-bit T, held across the warp as mma.m16n8k16 has them.
+/// This adds a [16, 16] times b [16, 8] in 16-bit T, which the warp holds as mma.m16n8k16 has them.
 template <class T>
 __device__ __forceinline__ void mma(float (&accumulators)[4], uint4 a, uint32_t b0, uint32_t b1) {
 #define TOKENYARD_MMA(type)                                                           \
@@ -160,7 +161,7 @@ __device__ __forceinline__ void mma(float (&accumulators)[4], uint4 a, uint32_t 
 #undef TOKENYARD_MMA
 }
 
-/// Rounds two sums to a 16-bit type in one instruction.
+/// This rounds two floats to a 16-bit type in one instruction.
 template <class T>
 __device__ __forceinline__ uint32_t narrow_pair(float low, float high) {
   uint32_t word;
@@ -172,7 +173,7 @@ __device__ __forceinline__ uint32_t narrow_pair(float low, float high) {
   return word;
 }
 
-/// a * b + c on pairs of a 16-bit type, rounded once.
+/// This is a * b + c on pairs of a 16-bit type, rounded once.
 template <class T>
 __device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
   if constexpr (std::is_same_v<T, Half>) {
@@ -183,32 +184,47 @@ __device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, u
   return a;
 }
 
+/// This repeats one half of a word. A 16-bit multiplication takes such an operand for free.
+__device__ __forceinline__ uint32_t repeat_half(uint32_t word, int half) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(half == 0 ? halves[0] : halves[1]));
+  return word;
+}
+
 /// Each nibble of `choices` picks one of the eight bytes, or with its top bit that byte's sign.
 __device__ __forceinline__ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choices) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(choices));
   return low;
 }
 
-/// (value & mask) | bits. With two constants, the compiler would spend two instructions on it.
+/// This is (value & mask) | bits. With two constants, the compiler would spend two instructions on
+/// it.
 __device__ __forceinline__ uint32_t masked_or(uint32_t value, uint32_t mask, uint32_t bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(bits));
   return value;
 }
 
-/// Whether halves_of_e4m3 is one instruction.
+/// This takes the bits of `set` where the mask has them, and else those of `clear`.
+__device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(set) : "r"(clear), "r"(mask));
+  return set;
+}
+
+/// This says whether halves_of_e4m3 is one instruction.
 #if __CUDA_ARCH__ >= 890
 constexpr bool kConvertsE4m3 = true;
 #else
 constexpr bool kConvertsE4m3 = false;
 #endif
 
-/// The two low bytes.
+/// This converts the two low bytes.
 __device__ __forceinline__ uint32_t halves_of_e4m3(uint32_t codes) {
   const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(codes), __NV_E4M3);
   return pair.x | uint32_t{pair.y} << 16;
 }
 
-/// Rounds two values to e4m3, to nearest even and saturating. NaN becomes 0x7f.
+/// This rounds two values to e4m3, to nearest even and saturating. NaN becomes 0x7f.
 __device__ __forceinline__ uint32_t to_e4m3_pair(float low, float high) {
   return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
 }

@@ -1,4 +1,4 @@
-// What feeds the tensor cores from Ampere on. tests/cpp/emulator has a host twin of this file.
+// These feed the tensor cores from Ampere on. tests/cpp/emulator has a host twin of this file.
 #pragma once
 
 #include <cstdint>
@@ -7,41 +7,45 @@
 
 namespace tokenyard::detail::cuda {
 
-/// A place in shared memory. Instructions take these in 32 bits.
+/// This is a place in shared memory. Instructions take these in 32 bits.
 using SharedAddress = uint32_t;
 
 __device__ __forceinline__ SharedAddress shared_address(const void* pointer) {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
 }
 
-/// Starts to copy 16 aligned bytes, or to write zeros without reading if not `is_real`.
+/// This starts to copy 16 aligned bytes, or to write zeros without reading if not `is_real`.
 __device__ __forceinline__ void copy_async(SharedAddress to, const void* from, bool is_real) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(is_real ? 16 : 0)
                : "memory");
 }
 
-/// `rows` times `stride` bytes on. The compiler would spend five instructions on it.
+/// This is `rows` times `stride` bytes on, in one instruction. ptxas would split a mad.wide in a
+/// loop.
 template <class T>
 __device__ __forceinline__ const T* rows_on(const T* base, int32_t rows, int32_t stride) {
   const T* address;
-  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(rows), "r"(stride), "l"(base));
+  asm("{.reg .b32 low, high;\n\tmov.b64 {low, high}, %3;\n\tmad.lo.cc.s32 low, %1, %2, low;\n\t"
+      "madc.hi.s32 high, %1, %2, high;\n\tmov.b64 %0, {low, high};}"
+      : "=l"(address)
+      : "r"(rows), "r"(stride), "l"(base));
   return address;
 }
 
-/// Closes a group of this thread's copies.
+/// This closes a group of this thread's copies.
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-/// Waits for all but the last kPending groups.
+/// This waits for all but the last kPending groups.
 template <int kPending>
 __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-/// Four 8 x 8 matrices of 16-bit values. Lane 8 * i + r gives the address of row r of the i-th. A
-/// lane gets two values of row lane / 4 of each, or with kTransposes of that column.
+/// This loads four 8 x 8 matrices of 16-bit values. Lane 8 * i + r gives the address of row r of
+/// the i-th. A lane gets two values of row lane / 4 of each, or with kTransposes of that column.
 template <bool kTransposes>
 __device__ __forceinline__ uint4 load_matrices(SharedAddress row) {
   uint4 words;
@@ -65,7 +69,7 @@ __device__ __forceinline__ uint32_t to_tf32(float value) {
   return bits;
 }
 
-/// sums += a [16, 8] times b [8, 8], held across the warp as mma.m16n8k8 has them.
+/// This adds a [16, 8] times b [8, 8], which the warp holds as mma.m16n8k8 has them.
 __device__ __forceinline__ void mma_tf32(float (&accumulators)[4], uint4 a, uint32_t b0,
                                          uint32_t b1) {
   asm volatile(

@@ -1,4 +1,4 @@
-// One token's logits, as a warp reads them. Lane i takes experts i, i + 32 and so on.
+// These are one token's logits, as a warp reads them. Lane i takes experts i, i + 32 and so on.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,8 @@
 
 namespace tokenyard::detail::cuda {
 
-/// A warp per token. Small blocks spread a decoding step's few tokens over many multiprocessors.
+/// Each token has a warp. Small blocks spread a decoding step's few tokens over many
+/// multiprocessors.
 constexpr int kRouteThreads = 128;
 
 /// A lane holds choices `lane` and `lane + 32`.
@@ -39,7 +40,7 @@ struct Logits {
     return static_cast<float>(widen(row[expert]));
   }
 
-  /// Calls visit(expert, logit, bias) for this lane's experts, in order. `bias` may be absent.
+  /// This calls visit(expert, logit, bias) for this lane's experts, in order. `bias` may be absent.
   template <int kBatch, class Visit>
   __device__ void for_each(const ConstMatrix& bias, Visit visit) const {
 #pragma unroll 1

@@ -1,5 +1,5 @@
-// route: one launch from logits to weights and ids. Tokens never meet, and every sum over lanes has
-// a fixed order.
+// One launch goes from logits to weights and ids. Tokens never meet, and every sum over lanes has a
+// fixed order.
 #include <algorithm>
 #include <bit>
 
@@ -18,8 +18,8 @@ TOKENYARD_INLINE bool has_few_experts(const RouteJob& job) {
   return job.num_experts() <= kWarp && job.groups == 1;
 }
 
-/// For up to 32 experts without groups. 2^lane_bits adjacent lanes take a token, an expert each,
-/// and a lane finds its expert's place by counting those that beat it.
+/// This is for up to 32 experts without groups. 2^lane_bits adjacent lanes take a token, an expert
+/// each, and a lane finds its expert's place by counting those that beat it.
 __global__ void __launch_bounds__(kIndexThreads) few_experts_kernel(RouteJob job, int lane_bits) {
   const int lanes = 1 << lane_bits;
   const int64_t token = grid_index() >> lane_bits;
@@ -58,7 +58,8 @@ __global__ void __launch_bounds__(kIndexThreads) few_experts_kernel(RouteJob job
   row_of<float>(job.weights, token)[place] = job.weighing.weight(score, sum);
 }
 
-/// Calls visit(key), where key(logit, bias) ranks an expert. This keeps branches out of the loops.
+/// This calls visit(key), where key(logit, bias) ranks an expert. That keeps branches out of the
+/// loops.
 template <class Visit>
 __device__ __forceinline__ void visit_keys(const RouteJob& job, SoftmaxSums sums, Visit visit) {
   if (!job.ranks_by_score()) {
@@ -71,7 +72,7 @@ __device__ __forceinline__ void visit_keys(const RouteJob& job, SoftmaxSums sums
   }
 }
 
-/// Fills `ids` with this lane's choices, for any options.
+/// This fills `ids` with this lane's choices, for any options.
 template <class T>
 __device__ void choose_by_tournament(const RouteJob& job, const Logits<T>& logits, SoftmaxSums sums,
                                      int (&ids)[kChoicesPerLane]) {
@@ -100,7 +101,7 @@ struct alignas(sizeof(T) * kRun < 16 ? sizeof(T) * kRun : 16) Run {
   T values[kRun];
 };
 
-/// Whether choose_in_runs can do this job.
+/// This says whether choose_in_runs can do this job.
 template <class T, int kRun>
 bool fits_runs(const RouteJob& job) {
   const auto is_aligned = [](const ConstMatrix& matrix, uintptr_t bytes) {
@@ -177,7 +178,7 @@ __global__ void __launch_bounds__(kRouteThreads, kRun == 4 ? most_resident(kRout
       scores[i] = job.weighing.score_of(logits.at(ids[i]), sums);
   }
   float term = scores[0] + scores[1];
-  if (is_given && has_few_experts(job) && job.k() <= kWarp) {  // that kernel adds by expert
+  if (is_given && has_few_experts(job) && job.k() <= kWarp) {  // That kernel adds by expert.
     term = 0;
     for (int lane = 0; lane < job.k(); ++lane) {
       const float score = shuffle(scores[0], lane);

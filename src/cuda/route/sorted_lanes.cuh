@@ -23,7 +23,7 @@ class SortedLanes {
   /// `runs` is shared memory for the warp's 32 lanes.
   __device__ SortedLanes(Keys* runs, const Keys& own) : runs_(runs), sorted_(own) {
     runs[lane()] = own;
-    // Batcher's odd-even merge sort.
+    // This is batcher's odd-even merge sort.
 #pragma unroll
     for (int p = 1; p < kRun; p *= 2) {
 #pragma unroll
@@ -58,7 +58,7 @@ class SortedLanes {
     if (ahead >= job.top_groups) sorted_.values[0] = kExcludedKey;
   }
 
-  /// Returns the best expert in lane 0, the next in lane 1 and so on, and -1 from lane k on.
+  /// This returns the best expert in lane 0, the next in lane 1 and so on, and -1 from lane k on.
   __device__ int pick(int k) {
     const uint32_t own_bit = 1U << lane();
     const uint32_t up_to_own = own_bit | (own_bit - 1);

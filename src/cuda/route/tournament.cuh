@@ -15,7 +15,7 @@ namespace tokenyard::detail::cuda {
 /// the winner's column for its next best. So a pick costs the same for up to 1,024 experts.
 class Tournament {
  public:
-  /// The words of shared memory that it needs.
+  /// It needs so many words of shared memory.
   TOKENYARD_INLINE static int words(int num_experts, int groups) {
     return cell(num_experts) + 2 * groups;
   }
@@ -32,7 +32,7 @@ class Tournament {
     }
   }
 
-  /// Excludes the experts outside the best groups.
+  /// This excludes the experts outside the best groups.
   __device__ void limit_to_groups(const RouteJob& job) {
     uint32_t* ranks = keys_ + words(num_experts_, 0);
     const int size = job.group_size;
@@ -58,7 +58,8 @@ class Tournament {
     }
   }
 
-  /// Removes the best expert and returns it, in all lanes. Needs a __syncwarp() after the entries.
+  /// This removes the best expert and returns it in all lanes. A __syncwarp() must follow the
+  /// entries.
   __device__ int pick() {
     const uint32_t winner = best_of_warp(best_key_, best_expert_).expert;
     const auto column = static_cast<int>(winner % kWarp);
@@ -93,7 +94,7 @@ class Tournament {
     return {best, warp_min(key == best ? expert : ~0U)};
   }
 
-  /// The groups that beat `group`.
+  /// This counts the groups that beat `group`.
   __device__ static int count_ahead(const uint32_t* ranks, int groups, int group) {
     const uint32_t own = ranks[group];
     int ahead = 0;
@@ -108,7 +109,7 @@ class Tournament {
   __device__ static void bisect_groups(const uint32_t* ranks, int groups, int kept,
                                        uint32_t* ahead) {
     uint32_t lowest = 0;
-    int ties = kept;  // less the groups above `lowest`
+    int ties = kept;  // The groups above `lowest` are taken off.
     for (uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
       int count = 0;
 #pragma unroll 8

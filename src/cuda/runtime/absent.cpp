@@ -1,4 +1,4 @@
-// Takes the place of the CUDA back end in a CPU-only build.
+// This takes the place of the CUDA back end in a CPU-only build.
 #include <stdexcept>
 
 #include "core/backend.h"

@@ -1,4 +1,4 @@
-// The one place that launches kernels. tests/cpp/emulator has a host twin of this file.
+// This is the one place that launches kernels. tests/cpp/emulator has a host twin of this file.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -20,9 +20,9 @@ namespace tokenyard::detail::cuda {
 constexpr int kCarveoutFromBytes = 4096;
 constexpr int kCarveoutPercent = 50;
 
-/// Sets a kernel up on its first launch. Returns whether the code that the current device runs for
-/// it waits in await_inputs(). The device's own version would not tell: a new GPU may be running
-/// PTX that was built for an old one.
+/// This sets a kernel up on its first launch. It returns whether the code that the current device
+/// runs for it waits in await_inputs(). The device's own version would not tell: a new GPU may be
+/// running PTX that was built for an old one.
 template <auto Kernel>
 bool prepare(const Block& block) {
   static std::array<std::atomic<int>, kKnownDevices> ptx_versions{};
@@ -46,8 +46,8 @@ bool prepare(const Block& block) {
   return version >= 90;
 }
 
-/// Uses programmatic dependent launch where it exists: the kernel's blocks are placed while its
-/// predecessor drains, which hides about half of a small kernel's cost.
+/// This uses programmatic dependent launch where it exists: the kernel's blocks are placed while
+/// its predecessor drains, which hides about half of a small kernel's cost.
 template <auto Kernel, class... Args>
 void launch(const Cuda& device, int64_t blocks, Block block, const Args&... args) {
   if (blocks == 0) return;

@@ -27,7 +27,7 @@ std::string advice(cudaError_t status) {
 }  // namespace
 
 void cuda::fail(cudaError_t status) {
-  cudaGetLastError();  // reported here, so the next caller should not see it again
+  cudaGetLastError();  // It is reported here, so the next caller should not see it again.
   throw std::runtime_error(std::string("tokenyard: CUDA error: ") + cudaGetErrorString(status) +
                            advice(status));
 }
@@ -41,7 +41,7 @@ CudaVersions cuda_versions() {
 void check_cuda_is_usable() {
   size_t free = 0;
   size_t total = 0;
-  const cudaError_t status = cudaMemGetInfo(&free, &total);  // which a stream capture allows
+  const cudaError_t status = cudaMemGetInfo(&free, &total);  // A stream capture allows this call.
   if (status != cudaErrorMemoryAllocation) cuda::check_cuda(status);
 }
 

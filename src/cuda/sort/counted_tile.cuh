@@ -7,7 +7,7 @@
 
 namespace tokenyard::detail::cuda {
 
-/// Adds up all rows of the counts into `totals`, and those above this block's into `earlier`.
+/// This adds up all rows of the counts into `totals`, and those above this block's into `earlier`.
 /// A thread takes four adjacent bins of every few rows.
 __device__ inline void sum_counts(const DigitCount::Result& counted, int32_t* totals,
                                   int32_t* earlier) {
@@ -53,7 +53,8 @@ struct CountedTile {
   int32_t bins[kTileRounds];
   int32_t ranks[kTileRounds];
 
-  /// Also copies each bin's total to the shared array `totals`. The whole block must call this.
+  /// This also copies each bin's total to the shared array `totals`. The whole block must call
+  /// this.
   __device__ CountedTile(const IdTile& tile, const DigitCount::Result& counted, int32_t* totals) {
     __shared__ int32_t earlier[kMaxBins];
     int32_t packed[kTileRounds];

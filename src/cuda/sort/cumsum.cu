@@ -1,5 +1,6 @@
-// Running sums down columns. Adjacent threads take adjacent columns; the threads of one column take
-// runs of kCumsumRun rows, and together advance a step at a time. Integer sums have one result.
+// These make running sums down columns. Adjacent threads take adjacent columns; the threads of one
+// column take runs of kCumsumRun rows, and together advance a step at a time. Integer sums have one
+// result.
 #include <algorithm>
 #include <bit>
 
@@ -14,14 +15,14 @@ namespace {
 
 using Scan = BlockScan<kCumsumThreads>;
 
-/// Where a thread works.
+/// This is where a thread works.
 struct Position {
   int64_t col;
   int64_t chunk;
-  int group;  // among the threads of its column
+  int group;  // It counts among the threads of its column.
   int groups;
 
-  __device__ explicit Position(const ColumnAccumulators::Grid& grid)
+  __device__ explicit Position(const ColumnSums::Grid& grid)
       : col((int64_t{blockIdx.x % grid.strips} << grid.lane_bits) +
             (threadIdx.x & ((1U << grid.lane_bits) - 1))),
         chunk(blockIdx.x / grid.strips),
@@ -43,9 +44,9 @@ struct Position {
   }
 };
 
-/// Totals every chunk but the last.
+/// This totals every chunk but the last.
 __global__ void __launch_bounds__(kCumsumThreads)
-    total_kernel(ConstMatrix in, ColumnAccumulators::Grid grid) {
+    total_kernel(ConstMatrix in, ColumnSums::Grid grid) {
   __shared__ Scan::Storage storage;
   const Position at(grid);
   await_inputs();
@@ -55,8 +56,8 @@ __global__ void __launch_bounds__(kCumsumThreads)
 }
 
 __global__ void __launch_bounds__(kCumsumThreads)
-    cumsum_kernel(CumsumJob job, ColumnAccumulators::Grid grid) {
-  __shared__ Scan::Storage storage[2];  // used in turns, which saves a barrier
+    cumsum_kernel(CumsumJob job, ColumnSums::Grid grid) {
+  __shared__ Scan::Storage storage[2];  // Using two in turn saves a barrier.
   const Position at(grid);
   const int64_t begin = at.chunk * grid.chunk_rows;
   const int64_t end = lesser(begin + grid.chunk_rows, job.in.rows);
@@ -91,12 +92,12 @@ __global__ void __launch_bounds__(kCumsumThreads)
 }  // namespace
 
 // A chunk has at least the rows that a block takes in one step.
-ColumnAccumulators::ColumnAccumulators(Arena& arena, int64_t rows, int64_t cols)
+ColumnSums::ColumnSums(Arena& arena, int64_t rows, int64_t cols)
     : totals_(arena.take<uint32_t>(
           lesser<int64_t>(kCumsumMaxChunks, rows / (kCumsumThreads / kWarp * kCumsumRun)) * cols)) {
 }
 
-void ColumnAccumulators::run(const Cuda& device, const CumsumJob& job) const {
+void ColumnSums::run(const Cuda& device, const CumsumJob& job) const {
   const int64_t rows = job.in.rows;
   const int64_t cols = job.in.cols;
   const bool is_short = rows <= int64_t{kCumsumThreads / kCumsumNarrowLanes} * kCumsumRun * 2;
@@ -119,11 +120,11 @@ void ColumnAccumulators::run(const Cuda& device, const CumsumJob& job) const {
 }  // namespace cuda
 
 size_t backend::cumsum_bytes(const Cuda&, int64_t rows, int64_t cols) {
-  return layout_bytes<cuda::ColumnAccumulators>(rows, cols);
+  return layout_bytes<cuda::ColumnSums>(rows, cols);
 }
 
 void backend::cumsum(const Cuda& device, const CumsumJob& job, Arena arena) {
-  cuda::ColumnAccumulators(arena, job.in.rows, job.in.cols).run(device, job);
+  cuda::ColumnSums(arena, job.in.rows, job.in.cols).run(device, job);
 }
 
 }  // namespace tokenyard::detail

@@ -8,8 +8,8 @@
 
 namespace tokenyard::detail::cuda {
 
-/// Running sums down the columns of a non-empty matrix of up to `rows` rows.
-class ColumnAccumulators {
+/// This makes running sums down the columns of a non-empty matrix of up to `rows` rows.
+class ColumnSums {
  public:
   /// A block takes 2^lane_bits columns of a chunk of `chunk_rows` rows.
   struct Grid {
@@ -17,10 +17,10 @@ class ColumnAccumulators {
     uint32_t strips;
     uint32_t chunks;
     int64_t chunk_rows;
-    uint32_t* totals;  // [chunks - 1, cols]
+    uint32_t* totals;  // These are [chunks - 1, cols].
   };
 
-  ColumnAccumulators(Arena& arena, int64_t rows, int64_t cols);
+  ColumnSums(Arena& arena, int64_t rows, int64_t cols);
   void run(const Cuda& device, const CumsumJob& job) const;
 
  private:

@@ -1,4 +1,4 @@
-// What one block does with a tile of ids in a stable counting sort.
+// One block does this with a tile of ids in a stable counting sort.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace tokenyard::detail::cuda {
 
-/// Every digit, and one more bin for skipped ids.
+/// There is a bin for every digit, and one more for skipped ids.
 constexpr int kMaxBins = (1 << kDigitBits) + 1;
 constexpr int kTileWarps = kTileThreads / kWarp;
 
@@ -54,8 +54,8 @@ struct IdTile {
   }
 };
 
-/// Ranks each position among the tile's earlier ones in the same bin. Warps count by voting, each
-/// into its own counters, so there are no atomics and the order is the sequence's.
+/// This ranks each position among the tile's earlier ones in the same bin. Warps count by voting,
+/// each into its own counters, so there are no atomics and the order is the sequence's.
 class TileRanker {
  public:
   struct Storage {
@@ -69,7 +69,7 @@ class TileRanker {
     __syncwarp();
   }
 
-  /// Also calls on_total(bin, count) once for each bin, before the last barrier.
+  /// This also calls on_total(bin, count) once for each bin, before the last barrier.
   template <class OnTotal>
   __device__ void rank(const IdTile& tile, const int32_t (&bins)[kTileRounds],
                        int32_t (&ranks)[kTileRounds], OnTotal on_total) const {
@@ -106,7 +106,7 @@ class TileRanker {
     return storage_.counts[threadIdx.x / kWarp];
   }
 
-  /// The present lanes that hold the same bin as this one.
+  /// These are the present lanes that hold the same bin as this one.
   [[nodiscard]] __device__ static uint32_t same_bin(int32_t bin, bool present) {
     uint32_t peers = ballot(present);
 #pragma unroll
@@ -121,8 +121,8 @@ class TileRanker {
   int num_bins_;
 };
 
-/// Lays bins end to end: calls place(bin, offset) for each, given size(bin). The whole block must
-/// call this, once, and it ends with a barrier.
+/// This lays bins end to end: it calls place(bin, offset) for each, given size(bin). The whole
+/// block must call this, once, and it ends with a barrier.
 template <class Size, class Place>
 __device__ void lay_out_bins(int num_bins, Size size, Place place) {
   using Scan = BlockScan<kTileThreads>;

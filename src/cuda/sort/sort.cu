@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocksPerSm)
   fill_blank(blank.data, blank.size);
 }
 
-/// Moves a tile's keys and slots to their places for this digit. `in` is null in the first pass.
+/// This moves a tile's keys and slots to their places for this digit. `in` is null in the first
+/// pass.
 __global__ void __launch_bounds__(kTileThreads, kTileBlocksPerSm)
     move_kernel(IdSequence sequence, const Sorted::Entry* in, DigitCount::Result counted,
                 Sorted::Entry* out) {
@@ -96,9 +97,9 @@ DigitCount::Result lay_out_counts(Arena& arena, int32_t size, int32_t bins) {
 
 DigitCount::Result cut_into_tiles(DigitCount::Result result, int32_t size) {
   const int multiprocessors = device_info().multiprocessors;
-  const auto depth = [&](int tile) { return ceil_div(ceil_div(size, tile), multiprocessors); };
+  const auto waves = [&](int tile) { return ceil_div(ceil_div(size, tile), multiprocessors); };
   const bool is_short =
-      depth(kShortTileSize) <= kShortTileK && depth(kShortTileSize) == depth(kTileSize);
+      waves(kShortTileSize) <= kShortTileWaves && waves(kShortTileSize) == waves(kTileSize);
   result.tile_size = is_short ? kShortTileSize : kTileSize;
   result.tiles = static_cast<int32_t>(ceil_div(size, result.tile_size));
   result.is_running = int64_t{result.tiles} * result.stride > kMaxCountsPerBlock;

@@ -1,4 +1,4 @@
-// Stable sorting of an id sequence on the GPU.
+// These sort an id sequence stably on the GPU.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace tokenyard::detail::cuda {
 
-/// An int32 array to be set to -1.
+/// This int32 array is to be set to -1.
 struct Blank {
   int32_t* data = nullptr;
   int32_t size = 0;
@@ -18,17 +18,18 @@ struct Blank {
 
 void launch_blank(const Cuda& device, Blank blank);
 
-/// The first two steps of a counting sort by one digit of the keys, for a non-empty sequence.
+/// These are the first two steps of a counting sort by one digit of the keys, for a non-empty
+/// sequence.
 class DigitCount {
  public:
   struct Result {
-    int32_t* ranks;   // [size] a position's bin << 16 | its rank within its tile and bin
-    int32_t* counts;  // [tiles, bins], aligned for vectors
+    int32_t* ranks;   // Each position has its bin << 16 | its rank within its tile and bin.
+    int32_t* counts;  // These are [tiles, bins], aligned for vectors.
     int32_t tile_size = 0;
     int32_t tiles = 0;
     int32_t bins;
     int32_t stride;
-    bool is_running = false;  // whether a row of counts includes the rows above
+    bool is_running = false;  // If it is true, a row of counts includes the rows above.
   };
 
   DigitCount(Arena& arena, int32_t size, int32_t bins);
@@ -39,7 +40,7 @@ class DigitCount {
 
  private:
   Result result_;
-  ColumnAccumulators sums_;
+  ColumnSums sums_;
 };
 
 /// The slots with key i are entries[starts[i]] up to entries[starts[i + 1]], in sequence order.
@@ -54,8 +55,8 @@ struct Sorted {
   const int32_t* starts;
 };
 
-/// Counting sorts by one digit after another, for keys too many to count at once. It is made of
-/// the plan's own kernels, which suit these sizes better than cub::DeviceRadixSort's.
+/// This sorts by one digit after another, for keys too many to count at once. It is made of the
+/// plan's own kernels, which suit these sizes better than cub::DeviceRadixSort's.
 class RadixSort {
  public:
   RadixSort(Arena& arena, int32_t size, int32_t limit);

@@ -1,5 +1,5 @@
-// Launch shapes and thresholds of the sort and the running sums, measured on an H100. None changes
-// a result.
+// These shapes and thresholds of the sort and the running sums were measured on an H100. None
+// changes a result.
 #pragma once
 
 #include <cstdint>
@@ -11,27 +11,27 @@ namespace tokenyard::detail::cuda {
 constexpr int kTileThreads = 256;
 /// With room for fewer, blocks that launch early crowd unevenly. More would spill registers.
 constexpr int kTileBlocksPerSm = 5;
-/// Ids per thread. Each costs a round of warp votes, and fewer would mean more tiles to sum.
+/// A thread has so many ids. Each costs a round of warp votes, and fewer would mean more tiles.
 constexpr int kTileRounds = 4;
 constexpr int kTileSize = kTileThreads * kTileRounds;
 /// The busiest multiprocessor sets the time. So tiles are shorter where it then gets no more of
 /// them, and at most this many.
 constexpr int kShortTileSize = kTileSize - kTileThreads;
-constexpr int kShortTileK = 2;
+constexpr int kShortTileWaves = 2;
 /// Keys of up to this many bits are counted in one pass; the counts then take about as much
 /// scratch as the ids.
 constexpr int kDigitBits = 10;
-/// The largest table of counts that every block adds up for itself, which saves a launch.
+/// This is the largest table of counts that every block adds up for itself, which saves a launch.
 constexpr int kMaxCountsPerBlock = 10240;
-/// Rows that a block marks as padding, when there are enough blocks...
+/// A block marks so many rows as padding, when there are enough blocks.
 constexpr int kBlankPerBlock = 4096;
-/// ...and the most that one block marks alone rather than pay for a second launch.
+/// One block marks up to this many alone, rather than pay for a second launch.
 constexpr int kOneTileMaxRows = 32768;
 
-// cumsum ------------------------------------------------------------------------------------------
+// The next constants belong to cumsum.
 
 constexpr int kCumsumThreads = 256;
-/// Consecutive rows that a thread holds in registers.
+/// A thread holds so many consecutive rows in registers.
 constexpr int kCumsumRun = 8;
 /// A matrix that this many columns per block can finish in two steps is cut that narrow.
 constexpr int kCumsumNarrowLanes = 8;

@@ -23,7 +23,7 @@ TEST_P(AdaptersTest, CumsumRunsDownEachColumn) {
 }
 
 TEST_P(AdaptersTest, DestinationsBecomeAPlanThatPicksAndPlacesScores) {
-  // Two experts with two seats. Token 0 goes twice to expert 1, and token 1's routes are masked
+  // Two experts have two rows. Token 0 goes twice to expert 1, and token 1's routes are masked
   // and out of range.
   const auto from = [](std::array<double, 6> values) {
     return Table(DType::kInt32, 2, 3, [&](int64_t j, int64_t t) { return values.at(j * 3 + t); });

@@ -9,7 +9,7 @@ namespace {
 
 TOKENYARD_SUITE(PlanTest);
 
-/// Each expert's slots, in seating order.
+/// These are each expert's slots, in the order in which they get rows.
 std::vector<std::vector<int32_t>> queues_of(const Table& ids, int64_t num_experts,
                                             Priority priority) {
   std::vector<std::vector<int32_t>> queues(num_experts);
@@ -35,15 +35,15 @@ void expect_right_plan(const Device& device, const Table& ids, int64_t num_exper
   std::vector<int32_t> demand;
   std::vector<int32_t> offsets = {0};
   for (const std::vector<int32_t>& queue : queues_of(ids, num_experts, options.priority)) {
-    const int64_t seats = options.capacity.value_or(std::ssize(queue));
+    const int64_t room = options.capacity.value_or(std::ssize(queue));
     demand.push_back(static_cast<int32_t>(queue.size()));
-    counts.push_back(static_cast<int32_t>(std::min(seats, std::ssize(queue))));
-    for (int32_t seat = 0; seat < counts.back(); ++seat) {
-      rows[queue[seat]] = offsets.back() + seat;
-      sources.at(offsets.back() + seat) = queue[seat];
+    counts.push_back(static_cast<int32_t>(std::min(room, std::ssize(queue))));
+    for (int32_t place = 0; place < counts.back(); ++place) {
+      rows[queue[place]] = offsets.back() + place;
+      sources.at(offsets.back() + place) = queue[place];
     }
-    const int64_t padding = (options.align - seats % options.align) % options.align;
-    offsets.push_back(static_cast<int32_t>(offsets.back() + seats + padding));
+    const int64_t padding = (options.align - room % options.align) % options.align;
+    offsets.push_back(static_cast<int32_t>(offsets.back() + room + padding));
   }
   EXPECT_EQ(got.rows.to_vector(), rows);
   EXPECT_EQ(got.sources.to_vector(), sources);

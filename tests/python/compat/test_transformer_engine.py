@@ -58,12 +58,12 @@ def test_probs_and_padding(device, align):
     counts, (experts, tokens) = mask.sum(0), mask.T.nonzero().T
     padded = (counts + align - 1) // align * align
     offsets = (padded - counts).cumsum(0) - (padded - counts)
-    seats = torch.arange(T * K) + offsets[experts]
+    places = torch.arange(T * K) + offsets[experts]
     x, probs = torch.randn(T, H), torch.rand(T, E)
 
     def expected(x, probs):
         live = torch.column_stack([x[tokens], probs[tokens, experts]])
-        return x.new_zeros(padded.sum(), H + 1).index_put((seats,), live)
+        return x.new_zeros(padded.sum(), H + 1).index_put((places,), live)
 
     def permute(x, probs):
         return te.moe_permute_and_pad_with_probs(x, probs, mask, counts.cpu(), align)
@@ -71,12 +71,14 @@ def test_probs_and_padding(device, align):
     assert_matches(lambda *both: torch.column_stack(permute(*both)[:2]), expected, x, probs)
     rows, row_probs, row_id_map, pad_offsets, sizes = permute(x, probs)
     assert_all_equal([sizes, pad_offsets], [padded, offsets if align > 1 else None])
-    assert_all_equal(te.moe_permute_with_probs(x, probs, mask)[:2], [rows[seats], row_probs[seats]])
+    assert_all_equal(
+        te.moe_permute_with_probs(x, probs, mask)[:2], [rows[places], row_probs[places]]
+    )
     assert_matches(
         lambda rows, probs: te.moe_unpermute(
             rows, row_id_map, probs=probs, pad_offsets=pad_offsets
         ),
-        lambda rows, probs: add_up(rows[seats], tokens, probs[tokens, experts]),
+        lambda rows, probs: add_up(rows[places], tokens, probs[tokens, experts]),
         torch.randn_like(rows),
         probs,
     )

@@ -22,17 +22,17 @@ def ids_with_counts(counts):
     return torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))[:, None]
 
 
-def ones_problem(counts, depth, width):
+def ones_problem(counts, size_k, width):
     """Expert e's matrix is all (e % 7 + 1) / 64, so every result is exact."""
     ids = ids_with_counts(counts)
     values = (torch.arange(len(counts)) % 7 + 1) / 64
-    weight = values[:, None, None].repeat(1, width, depth).bfloat16().requires_grad_()
-    rows = torch.ones(len(ids), depth, dtype=torch.bfloat16, requires_grad=True)
+    weight = values[:, None, None].repeat(1, width, size_k).bfloat16().requires_grad_()
+    rows = torch.ones(len(ids), size_k, dtype=torch.bfloat16, requires_grad=True)
     return rows, weight, ty.plan(ids, len(counts)), values[ids]
 
 
 @pytest.mark.parametrize(
-    ("counts", "depth", "width"),
+    ("counts", "size_k", "width"),
     [
         ([1, 127, 129, 63, 65, 3], 64, 64),
         ([320, 64, 192], 1152, 1152),
@@ -44,11 +44,11 @@ def ones_problem(counts, depth, width):
     ids=["ragged", "odd tiles", "odd tiles across", "empty experts", "one row", "few tiles"],
 )
 @pytest.mark.each_gemm
-def test_each_row_meets_its_own_expert(device, counts, depth, width):
-    rows, weight, plan, values = ones_problem(counts, depth, width)
+def test_each_row_meets_its_own_expert(device, counts, size_k, width):
+    rows, weight, plan, values = ones_problem(counts, size_k, width)
     out = ty.grouped_linear(rows, weight, plan)
     out.backward(torch.ones_like(out))
-    assert (out == values * depth).all() and (rows.grad == values * width).all()
+    assert (out == values * size_k).all() and (rows.grad == values * width).all()
     assert (weight.grad == torch.tensor(counts)[:, None, None]).all()
 
 

@@ -1,5 +1,5 @@
-// A warp finishes its sums a slab at a time. They pass through shared memory, so that each lane
-// gets a Span of one row, and reads and writes whole vectors.
+// A warp finishes its accumulators a subtile at a time. They pass through shared memory, so that
+// each lane gets a Span of one row, and reads and writes whole vectors.
 #pragma once
 
 #include <cstdint>
@@ -26,7 +26,7 @@ __device__ inline ColumnRun outputs_of_line(const GemmJob& job, const GemmTile& 
   return {own.output(line % kWarpColumns), own.outputs_left(line % kWarpColumns)};
 }
 
-/// What the epilogue needs of the tile's rows. It is read while the products run.
+/// The epilogue needs these facts of the tile's rows. They are read while the products run.
 template <class T>
 struct RowFacts {
   Sum<T> weights[kTileRows];
@@ -53,7 +53,7 @@ class SubtileEpilogue {
   __device__ SubtileEpilogue(const GemmJob& job, const Subtile<T>& subtile)
       : job_(job), subtile_(subtile) {}
 
-  /// Stores the slab's first `rows` rows as they are, from (row, col) of `out` on.
+  /// This stores the subtile's first `rows` rows as they are, from (row, col) of `out` on.
   __device__ void store(const Matrix& out, int64_t row, int64_t col, int rows) const {
     col += lane() % 8 * kSpan;
 #pragma unroll 2
@@ -61,7 +61,7 @@ class SubtileEpilogue {
       accumulators(r, lane() % 8 * kSpan).store(row_of<T>(out, row + r) + col, out.cols - col);
   }
 
-  /// The same, where `out` is stored with its columns as rows.
+  /// This does the same where `out` is stored with its columns as rows.
   __device__ void store_transposed(const Matrix& out, int64_t row, int64_t col, int rows) const {
     const int r = lane() % kSubtileRows;
     const int64_t cols = r < rows ? lesser<int64_t>(out.rows - col, kWarpColumns) : 0;
@@ -69,7 +69,7 @@ class SubtileEpilogue {
       row_of<T>(out, col + c)[row + r] = narrow<T>(subtile_[r][c]);
   }
 
-  /// `first` is the slab's first row in the tile, and `line` its first column.
+  /// `first` is the subtile's first row in the tile, and `line` its first column.
   template <bool kIsLinear>
   __device__ void finish(const GemmTile& tile, const RowFacts<T>& facts, int first,
                          int line) const {
@@ -121,7 +121,7 @@ class SubtileEpilogue {
   __device__ void activate(int32_t expert, int32_t row, int rows, int64_t col) const {
     const Activation::Layout layout = job_.activation.layout;
     const FormulasFor<T> formulas(job_.activation);
-    const int lanes = job_.is_gated() ? 4 : 8;  // for each row
+    const int lanes = job_.is_gated() ? 4 : 8;  // So many lanes share a row.
     const int own = (lane() & (lanes - 1)) * kSpan;
     const GatedTile in_subtile{layout, lanes * kSpan, own, kSpan};
     const GatedTile columns{layout, job_.width(), static_cast<int32_t>(col) + own, kSpan};

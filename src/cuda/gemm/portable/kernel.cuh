@@ -1,7 +1,7 @@
-// The grouped GEMM for every GPU from Ampere on, every dtype and every stride.
+// This is the grouped GEMM for every GPU from Ampere on, every dtype and every stride.
 //
 // A block takes a tile. All its threads copy both operands, gathering as they go, into a ring of
-// stages, and its warps multiply the oldest stage. Each sum goes down the whole depth in order.
+// stages, and its warps multiply the oldest stage. Each accumulator goes through all of K in order.
 #pragma once
 
 #include <cstdint>
@@ -38,7 +38,7 @@ struct Config {
   static constexpr bool kTakesPacked = !kIsNarrow && sizeof(T) == 2;
 };
 
-/// Runs the pipeline over `steps` stages. Copies go on past the end, where they write zeros,
+/// This runs the pipeline over `steps` stages. Copies go on past the end, where they write zeros,
 /// because a branch would keep them from mingling with the products.
 template <class C, bool kAllLive, class LoadB>
 __device__ __forceinline__ void multiply(typename C::Warp& warp_tile, typename C::LoadA& a,
@@ -73,8 +73,8 @@ __device__ __forceinline__ void multiply(typename C::Warp& warp_tile, typename C
 
   int stage = 0;
   if constexpr (sizeof(typename C::Element) == 2) {
-    // A turn multiplies 16 of the depth, and loads the next turn's fragments. So the barrier comes
-    // before a stage's last turn, and that turn begins to refill it.
+    // Each k_block multiplies 16 of K, and loads the next one's fragments. So the barrier comes
+    // before a stage's last k_block, which begins to refill that stage.
     constexpr int kKBlocks = C::kTileK / 16;
     constexpr int kSlices = C::Warp::kSlices;
     typename C::Warp::Fragments fragments[2];
@@ -118,7 +118,7 @@ __device__ __forceinline__ void multiply(typename C::Warp& warp_tile, typename C
   __syncthreads();
 }
 
-/// Calls finish(finisher, row) for each live slab, which starts at that row of the tile.
+/// This calls finish(epilogue, row) for each live subtile, which starts at that row of the tile.
 template <class C, class Finish>
 __device__ __forceinline__ void for_each_subtile(const GemmJob& job,
                                                  const typename C::Warp& warp_tile, Finish finish) {
@@ -131,7 +131,7 @@ __device__ __forceinline__ void for_each_subtile(const GemmJob& job,
 #pragma unroll 1
   for (int live = 0; live < lesser(warp_tile.live_subtiles, Shape::kSubtiles); ++live) {
 #pragma unroll
-    for (int s = 0; s < Shape::kSubtiles; ++s) {  // registers have no run-time index
+    for (int s = 0; s < Shape::kSubtiles; ++s) {  // Registers have no run-time index.
       if (s != live) continue;
 #pragma unroll
       for (int i = 0; i < 4 * kColumnBlocks; ++i)
@@ -256,7 +256,7 @@ using HalfShape = Shape<2, 2, 64, 4, 2>;
 using NarrowShape = Shape<4, 1, 128, 3, 3, true>;
 /// Every scheduler has a warp in each row of the tile, so a tile with few rows ends sooner.
 using FloatShape = Shape<2, 4, 64, 3, 1>;
-/// For float64, whose sums take twice the registers, and for unaligned operands.
+/// This serves float64, whose accumulators take twice the registers, and unaligned operands.
 using PlainShape = Shape<8, 1, 128, 3, 1>;
 
 static_assert(NarrowShape::kColumns == kNarrowColumns);

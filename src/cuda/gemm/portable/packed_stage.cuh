@@ -1,5 +1,5 @@
-// Loaders that decode packed weights on their way into a stage. A stage keeps the weight's order,
-// so its rows are the weight's outputs, whether those are the lines or the depth.
+// This loader dequantises packed weights on their way into a stage. A stage keeps the weight's
+// order, so its rows are the weight's outputs, whether those are the lines or K.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +9,7 @@
 
 namespace tokenyard::detail::cuda::portable {
 
-/// The place in the weight of a vector of a stage, in the step that starts at `size_k`. A row of -1
-/// is beyond the end.
+/// This is where a vector of a stage lies in the weight. A row of -1 is beyond the end.
 struct WeightPlace {
   int32_t row;
   int32_t col;
@@ -29,8 +28,8 @@ struct WeightPlace {
   }
 };
 
-/// For regular weights and 16-bit values. A thread has one run of each step, and loads it while the
-/// step before is multiplied.
+/// This serves regular weights and 16-bit values. A thread has one run of each step, and loads it
+/// while the step before is multiplied.
 template <class T, class Stage, int kThreads>
 class RunLoader {
  public:
@@ -69,7 +68,7 @@ class RunLoader {
   }
 
  private:
-  static constexpr int kRuns = Stage::kVectors * 8 / kRun;  // in a row of the stage
+  static constexpr int kRuns = Stage::kVectors * 8 / kRun;  // A row of the stage has so many.
   static_assert(sizeof(T) == 2 && Stage::kRows * kRuns <= kThreads &&
                 Stage::kRows * kRuns % kWarp == 0);
 
@@ -77,7 +76,7 @@ class RunLoader {
   __device__ static int stage_run() { return static_cast<int>(threadIdx.x % kRuns); }
 
   __device__ __forceinline__ void load() {
-    // Beyond the end it repeats the last run, which meets zeros, or makes sums that are not used.
+    // Beyond the end it repeats the last run, which meets zeros, or whose results are not used.
     const int32_t row = lesser(greater(at_.row, 0), packed_.rows - 1);
     const int32_t col = lesser(at_.col, packed_.cols - kRun);
     visit_format(packed_.format, [&](auto format) {

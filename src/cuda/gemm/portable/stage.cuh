@@ -1,7 +1,7 @@
-// An operand's share of one step of the depth in shared memory, and the threads that copy it there.
+// A stage holds an operand's share of one step of K in shared memory, and loaders copy it there.
 //
-// A line is a row or a column of the tile of sums. A stage keeps the order of global memory: either
-// each line's depth is contiguous, or each depth's lines are.
+// A line is a row or a column of the tile. A stage keeps the order of global memory, which is
+// K-major if each line is contiguous, and MN-major otherwise.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,8 @@ struct Stage {
   static constexpr int kTileK = TileK;
   static constexpr bool kIsKMajor = IsKMajor;
   static constexpr int kRows = kIsKMajor ? kLines : kTileK;
-  static constexpr int kVectors = (kIsKMajor ? kTileK : kLines) / kPerVector<T>;  // a row
+  // A row has so many vectors.
+  static constexpr int kVectors = (kIsKMajor ? kTileK : kLines) / kPerVector<T>;
   static constexpr int kBytes = kRows * kVectors * kVectorBytes;
 
   /// Vectors are swapped about, so that the same one of eight rows lies in eight sets of banks.
@@ -33,7 +34,7 @@ struct Stage {
   }
 };
 
-/// Copies `count` values, which may be any number, and fills the vector up with zeros.
+/// This copies `count` values, which may be any number, and fills the vector up with zeros.
 template <class T, bool kAligned>
 __device__ __forceinline__ void copy_vector(int to, const T* from, int count) {
   if constexpr (kAligned) {
@@ -48,7 +49,7 @@ __device__ __forceinline__ void copy_vector(int to, const T* from, int count) {
   }
 }
 
-/// A thread's vectors of a stage: the same one of every few rows.
+/// A thread has the same vector of every few rows of a stage.
 template <class Stage, int kThreads>
 struct Share {
   static constexpr int kRowStep = kThreads / Stage::kVectors;
@@ -60,13 +61,14 @@ struct Share {
     return static_cast<int>(threadIdx.x / Stage::kVectors) + i * kRowStep;
   }
   __device__ static int place(int i) {
-    if constexpr (kRowStep % 8 == 0)  // which lets the compiler see a constant offset
+    if constexpr (kRowStep % 8 == 0)  // The compiler then sees a constant offset.
       return Stage::vector_at(row(0), vector()) + i * kRowStep * Stage::kVectors * kVectorBytes;
     return Stage::vector_at(row(i), vector());
   }
 };
 
-/// For an operand whose rows in memory are the lines. row_of_line(line) is such a row, or -1.
+/// This loads an operand whose rows in memory are the lines. row_of_line(line) is such a row, or
+/// -1.
 template <class T, class Stage, int kThreads, bool kAligned>
 class KMajorLoader {
  public:
@@ -83,7 +85,7 @@ class KMajorLoader {
     }
   }
 
-  /// Copies this thread's i-th vector of the current step, to the stage at this offset.
+  /// This copies this thread's i-th vector of the current step, to the stage at this offset.
   __device__ __forceinline__ void copy(int stage, int i) const {
     copy_vector<T, kAligned>(stage + Own::place(i), from_[i] + done_,
                              (live_ >> i & 1) != 0 ? left_ - done_ : 0);
@@ -98,13 +100,13 @@ class KMajorLoader {
   int32_t done_ = 0;
 };
 
-/// Some adjacent columns of a matrix.
+/// These are some adjacent columns of a matrix.
 struct ColumnRun {
   int64_t first;
-  int64_t count;  // any number
+  int64_t count;  // It may be any number.
 };
 
-/// For an operand whose rows [begin, end) in memory are the depth, or with kGathers the rows that
+/// This loads an operand whose rows [begin, end) in memory are K, or with kGathers the rows that
 /// `sources` names for them. run_of_line(line) gives the columns from a line that starts a vector.
 template <class T, class Stage, int kThreads, bool kAligned, bool kGathers>
 class MnMajorLoader {

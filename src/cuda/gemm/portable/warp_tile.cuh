@@ -1,5 +1,6 @@
-// A warp's sums: a few slabs of 16 rows by 64 columns. Whatever multiplies them, a lane holds what
-// the mma instruction gives it: rows lane / 4 and 8 more, and two of every eight columns.
+// A warp's accumulators are a few subtiles of 16 rows by 64 columns. Whatever multiplies them, a
+// lane holds what the mma instruction gives it: rows lane / 4 and 8 more, and two of every eight
+// columns.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +14,7 @@ constexpr int kSubtileRows = 16;
 constexpr int kWarpColumns = 64;
 constexpr int kColumnBlocks = kWarpColumns / 8;
 
-/// A block's warps down and across its tile, and its pipeline.
+/// A Shape gives a block's warps along M and N, and its pipeline.
 template <int WarpsM, int WarpsN, int TileKBytes, int Stages, int BlocksPerSm,
           bool IsNarrow = false>
 struct Shape {
@@ -31,7 +32,7 @@ struct Shape {
 
   __device__ static int warp() { return static_cast<int>(threadIdx.x / kWarp); }
   __device__ static int column() { return warp() % kWarpsN * kWarpColumns; }
-  /// Warps take slabs in turn, so that they share the work of a tile with few rows.
+  /// Warps take subtiles in turn, so that they share the work of a tile with few rows.
   __device__ static int row(int subtile) {
     return (subtile * kWarpsM + warp() / kWarpsN) * kSubtileRows;
   }
@@ -42,23 +43,23 @@ template <class T, class Shape, class A, class B>
 class WarpTile {
  public:
   Sum<T> accumulators[Shape::kSubtiles][kColumnBlocks][4] = {};
-  /// The slabs from this one on lie beyond the tile's rows.
+  /// The subtiles from this one on lie beyond the tile's rows.
   int live_subtiles;
 
   __device__ explicit WarpTile(int rows)
       : live_subtiles(greater(rows - Shape::row(0) + Shape::kWarpsM * kSubtileRows - 1, 0) /
                       (Shape::kWarpsM * kSubtileRows)) {}
 
-  /// Sixteen of the depth, in 16-bit values.
+  /// These hold 16 of K, in 16-bit values.
   struct Fragments {
     uint4 a[Shape::kSubtiles];
     uint4 b[kColumnBlocks / 2];
   };
 
-  /// Fragments are loaded and multiplied in pieces, so that the two can alternate.
+  /// Fragments are loaded and multiplied in slices, so that the two can alternate.
   static constexpr int kSlices = kColumnBlocks / 2;
 
-  /// The early pieces load the most, so that all is there when it is needed.
+  /// The early slices load the most, so that all is there when it is needed.
   __device__ __forceinline__ static void load(Fragments& to, int stage, int first_k, int slice) {
     const SharedAddress a = shared_address(shared_memory<char>()) + stage;
     const int low = lane() / 8 % 2;
@@ -84,7 +85,7 @@ class WarpTile {
     }
   }
 
-  /// A whole stage of float32, on the tensor cores.
+  /// This multiplies a whole stage of float32, on the tensor cores.
   __device__ __forceinline__ void multiply_tf32(int stage) {
 #pragma unroll
     for (int first = 0; first < A::kTileK; first += 8) {
@@ -107,8 +108,8 @@ class WarpTile {
     }
   }
 
-  /// A whole stage in plain arithmetic, a vector of the depth at a time. Each count of live slabs
-  /// has its own loop, since a branch within would keep loads from running ahead of the products.
+  /// This multiplies a whole stage in plain arithmetic, a vector of K at a time. Each count of live
+  /// subtiles has its own loop, since a branch within would keep loads from running ahead.
   template <int kLive = Shape::kSubtiles>
   __device__ __forceinline__ void multiply_plainly(int stage) {
     if (live_subtiles < kLive) {

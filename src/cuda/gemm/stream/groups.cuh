@@ -1,4 +1,4 @@
-// Finds the groups of slots that share one pass over an expert's weights.
+// This finds the groups of slots that share one pass over an expert's weights.
 #pragma once
 
 #include <cstdint>
@@ -44,7 +44,7 @@ __device__ __forceinline__ void list_in_block(const StreamJob& job) {
     job.rows[slot] = expert < 0 ? -1 : atomicAdd(counts + expert, 1);
   });
   __syncthreads();
-  for_own(job.num_experts, [&](int32_t expert) {  // a count becomes the expert's first entry
+  for_own(job.num_experts, [&](int32_t expert) {  // A count becomes the expert's first entry.
     const int32_t teams = (counts[expert] + job.team * kGroupSlots - 1) / (job.team * kGroupSlots);
     if (teams > 0) counts[expert] = atomicAdd(&listed, teams * job.team);
   });

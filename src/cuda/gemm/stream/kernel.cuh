@@ -30,7 +30,7 @@ __device__ __forceinline__ bool look_ahead(const StreamJob& job, const SlotGroup
   return slot >= 0;
 }
 
-/// Adds up the shares of the sums, and finishes them. A thread keeps to one column.
+/// This adds up the parts of a split K, and finishes them. A thread keeps to one column.
 template <class T, int kGroups, int kSplitK, int kOutputs>
 __device__ __forceinline__ void finish(
     const StreamJob& job, const SlotGroup (&team)[kGroups], const GatedTile& tile,
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kStreamThreads, Mainloop::kBlocksPerSm)
   Mainloop::run({job, tile, expert, row_of<T>(job.linear.of(expert), 0), group[0].slots},
                 accumulators[0]);
   if (has_weight) weights[threadIdx.x] = weight.value(job.weights.dtype);
-  await_inputs();  // for a LoRA's rows, or if this warp had no share of the depth
+  await_inputs();  // A LoRA's rows may be late, or this warp may have had no part of K.
   __syncthreads();
   finish<T>(job, group, tile, weights, accumulators);
 }

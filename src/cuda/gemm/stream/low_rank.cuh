@@ -1,4 +1,4 @@
-// A LoRA beside a stream product. Its factors are read where they lie, in any dtype and strides.
+// This adds a LoRA to a streamed product. It reads the factors in place, in any dtype and strides.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace tokenyard::detail::cuda {
 
-/// Adds b times `job.low` to a tile's sums. Four lanes share each. The whole block must call it.
+/// This adds b times `job.low` to the accumulators, four lanes to each. The whole block calls it.
 template <int kOutputs>
 __device__ void add_low_rank(const StreamJob& job, const SlotGroup& group, const GatedTile& tile,
                              float (&accumulators)[kGroupSlots][kOutputs]) {

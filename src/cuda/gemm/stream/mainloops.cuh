@@ -1,6 +1,6 @@
-// Three ways for a warp to multiply a tile of one expert's weight by a group's inputs, over its own
-// share of the depth. Weights go straight from memory to registers, and each is read once.
-// They call await_rows() before they read an input, but may read weights earlier.
+// In each of these main loops, a warp multiplies a tile of one expert's weight by a group's inputs,
+// over its own part of K. Weights go straight from memory to registers, and each is read once. They
+// call await_rows() before they read an input, but may read weights earlier.
 //
 // As in the mma instruction, lane / 4 is a lane's "row" and lane % 4 its "quarter" of each step.
 #pragma once
@@ -15,7 +15,7 @@ namespace tokenyard::detail::cuda {
 
 constexpr int kStreamThreads = 128;
 constexpr int kStreamBlocksPerSm = 4;
-/// Loads from each row of weights that a lane has in flight. Longer runs beat more resident warps.
+/// A lane has so many loads in flight from each row. Longer runs beat more resident warps.
 constexpr int kStreamVectors = 4;
 constexpr int kStreamWarps = kStreamThreads / kWarp;
 
@@ -25,7 +25,7 @@ struct Operands {
   const GatedTile& tile;
   int32_t expert;
   const T* weight;
-  const int32_t* slots;  // the group's, then -1
+  const int32_t* slots;  // These are the group's, and then -1.
   int row = static_cast<int>(threadIdx.x % kWarp / 4);
   int quarter = static_cast<int>(threadIdx.x % 4);
   int warp = static_cast<int>(threadIdx.x / kWarp);
@@ -38,12 +38,12 @@ struct Operands {
     if (!job.has_lora()) await_inputs();
   }
 
-  /// Null if the group has no such member.
+  /// This is null if the group has no such member.
   [[nodiscard]] __device__ const T* input(int member) const {
     return slots[member] < 0 ? nullptr : row_of<T>(job.in, slots[member] / job.slots_per_row);
   }
 
-  /// Where an output's weights start, or null beyond the tile's end.
+  /// This is where an output's weights start, or null beyond the tile's end.
   [[nodiscard]] __device__ const T* weights(int place) const {
     const int64_t output = tile.output_or(place, -1);
     return output < 0 ? nullptr
@@ -63,8 +63,8 @@ __device__ __forceinline__ uint4 load_once_if(bool wanted, const T* base, int64_
              : uint4{};
 }
 
-/// Tensor cores, for aligned 16-bit [out, in] weights. A lane's vector holds other depths than mma
-/// expects, but its input's holds the same ones, so the sum is the same.
+/// This uses tensor cores on aligned 16-bit [out, in] weights. A lane's vector holds another part
+/// of K than mma expects, but its input's holds the same part, so the sum is the same.
 template <class T>
 struct KMajorMainloop {
   static constexpr int kSplitK = kStreamWarps;
@@ -113,8 +113,8 @@ struct KMajorMainloop {
   }
 };
 
-/// Tensor cores, for aligned 16-bit [in, out] weights. A lane loads eight outputs at four depths,
-/// and regroups them into pairs of depths.
+/// This uses tensor cores on aligned 16-bit [in, out] weights. A lane loads eight outputs at four
+/// places of K, and regroups them into pairs along K.
 template <class T>
 struct MnMajorMainloop {
   static constexpr int kSplitK = kStreamWarps;
@@ -167,8 +167,8 @@ struct MnMajorMainloop {
   __device__ static uint32_t highs(uint32_t a, uint32_t b) { return a >> 16 | (b & 0xffff0000); }
 };
 
-/// Plain arithmetic, for float32 and for any shape. kAligned is for aligned float32 [out, in]
-/// weights.
+/// This uses plain arithmetic, for float32 and for any shape. kAligned is for aligned float32 [out,
+/// in] weights.
 template <class T, bool kAligned>
 struct PlainMainloop {
   static constexpr int kSplitK = kStreamWarps;

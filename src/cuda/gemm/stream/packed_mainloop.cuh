@@ -1,7 +1,7 @@
-// A warp multiplies packed weights by a group's inputs, and decodes them in registers.
+// A warp multiplies packed weights by a group's inputs, and dequantises them in registers.
 //
-// A lane loads whole runs of codes, and so other depths than mma expects. It loads the same depths
-// of its input, so the sum is the same, and the codes can stay as they are stored.
+// A lane loads whole runs of codes, and so another part of K than mma expects. It loads the same
+// part of its input, so the sum is the same, and the codes can stay as they are stored.
 #pragma once
 
 #include <cstdint>
@@ -11,29 +11,29 @@
 
 namespace tokenyard::detail::cuda {
 
-/// A run of each of a lane's rows, on its way.
+/// This holds a run of each of a lane's rows, on its way.
 template <class Format, int kRows>
 struct PackedStep {
   RunCodes<Format> codes[kRows];
   PendingScales<kRows> scales;
 };
 
-/// A lane's rows of a regular weight, which are eight apart.
-template <class T, class Format, int kRows>
+/// These are a lane's rows of a regular weight, which are eight apart.
+template <class T, class Format, int kRows, Pairing kPairing = Pairing::kNeighbours>
 class PackedRows {
  public:
   __device__ __forceinline__ PackedRows(const Operands<T>& in, int first_place)
       : packed_(in.job.linear.packed), scales_(packed_, in.expert) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      // The sums of a row beyond the end are not used.
+      // The results of a row beyond the end are not used.
       const int32_t row = in.tile.output_or(first_place + 8 * r, 0);
       scale_rows_[r] = ExpertScales::of_row(packed_, row);
       codes_[r] = packed_.codes_of(in.expert, row);
     }
   }
 
-  /// A lane beyond the depth loads the last run again, and scales it by 0.
+  /// A lane beyond K loads the last run again, and scales it by 0.
   __device__ __forceinline__ void load(PackedStep<Format, kRows>& step, uint32_t run) const {
     run = lesser(run, runs() - 1);
 #pragma unroll
@@ -42,11 +42,11 @@ class PackedRows {
         scales_, [&](int r) { return scale_rows_[r] + (run * kRun >> packed_.col_shift); });
   }
 
-  /// As RunDequantizer's.
+  /// This is like RunDequantizer's.
   template <class Visit>
   __device__ __forceinline__ void with_dequantizer(const PackedStep<Format, kRows>& step,
                                                    uint32_t run, Visit visit) const {
-    RunDequantizer<T, Format, kRows>(scales_.dtype, step.scales, run < runs())
+    RunDequantizer<T, Format, kRows, kPairing>(scales_.dtype, step.scales, run < runs() ? kRows : 0)
         .with_dequantizer(visit);
   }
 
@@ -61,7 +61,7 @@ class PackedRows {
   const uint8_t* codes_[kRows];
 };
 
-/// Adds eight depths of two rows times those of an input.
+/// This adds the products of two rows and an input, over eight of K.
 template <class T>
 __device__ __forceinline__ void multiply_vectors(float (&accumulators)[4], uint4 upper, uint4 lower,
                                                  uint4 input) {
@@ -69,22 +69,22 @@ __device__ __forceinline__ void multiply_vectors(float (&accumulators)[4], uint4
   mma<T>(accumulators, {upper.z, lower.z, upper.w, lower.w}, input.z, input.w);
 }
 
-/// Two warps take the steps of the depth by turns. A lane has Rows rows of weights, and keeps Ahead
-/// steps of them in flight. Neither changes a result.
+/// Two warps take the steps of K by turns. A lane has Rows rows of weights, and keeps Ahead steps
+/// of them in flight. Neither changes a result.
 template <class T, class Format, int Rows, int Ahead>
 struct PackedMainloop {
   static constexpr int kSplitK = 2;
-  /// As many as the registers for those loads allow.
+  /// The registers for those loads allow so many.
   static constexpr int kBlocksPerSm = Rows * Ahead * RunCodes<Format>::kVectors > 4 ? 4 : 5;
   static constexpr int kOutputs = 8 * Rows * kStreamWarps / kSplitK;
 
   __device__ static void run(const Operands<T>& in, float (&out)[kSplitK][kGroupSlots][kOutputs]) {
-    constexpr uint32_t kStep = 4 * kSplitK;  // in runs
+    constexpr uint32_t kStep = 4 * kSplitK;  // It counts runs.
     const uint32_t runs = in.job.linear.packed.cols / kRun;
-    // The sums of a missing member are not used.
+    // The results of a missing member are not used.
     const auto* x = reinterpret_cast<const uint4*>(in.input(in.slots[in.row] < 0 ? 0 : in.row));
     const int first_place = in.warp / kSplitK * 8 * Rows + in.row;
-    const PackedRows<T, Format, Rows> weights(in, first_place);
+    const PackedRows<T, Format, Rows, kPairing> weights(in, first_place);
     PackedStep<Format, Rows> steps[Ahead];
     uint4 inputs[Ahead][kRun / 8];
     const auto load_inputs = [&](int i, uint32_t run) {
@@ -122,6 +122,15 @@ struct PackedMainloop {
   }
 
  private:
+  static constexpr Pairing kPairing = kQuickestPairing<Format>;
+
+  /// This pairs eight inputs as their codes are paired. All of a lane's rows share the result.
+  __device__ __forceinline__ static uint4 paired(uint4 in) {
+    if (kPairing == Pairing::kNeighbours) return in;
+    return {__byte_perm(in.x, in.z, 0x5410), __byte_perm(in.x, in.z, 0x7632),
+            __byte_perm(in.y, in.w, 0x5410), __byte_perm(in.y, in.w, 0x7632)};
+  }
+
   template <class Dequantize>
   __device__ __forceinline__ static void multiply(const PackedStep<Format, Rows>& step, int row,
                                                   Dequantize dequantize,
@@ -133,7 +142,7 @@ struct PackedMainloop {
       dequantize(row + r, step.codes[row + r], [&](int v, uint4 vector) { a[r][v] = vector; });
 #pragma unroll
     for (int v = 0; v < kRun / 8; ++v)
-      multiply_vectors<T>(accumulators, a[0][v], a[1][v], inputs[v]);
+      multiply_vectors<T>(accumulators, a[0][v], a[1][v], paired(inputs[v]));
   }
 };
 

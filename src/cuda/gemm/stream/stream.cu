@@ -53,9 +53,6 @@ __global__ void __launch_bounds__(kLowRankThreads) low_rank_kernel(StreamJob job
 
 void backend::stream(const Cuda& device, const StreamJob& job, Kernel kernel) {
   using namespace cuda;
-  if constexpr (TOKENYARD_HAS_SM90) {
-    if (kernel == Kernel::kWideTeamStream) return sm90::stream_wide_teams(device, job);
-  }
   if (job.is_first && lists_groups(job)) {
     const int64_t threads = lesser<int64_t>(round_up(job.num_slots(), kWarp), kGroupingThreads);
     launch<group_kernel>(device, 1, static_cast<int>(threads), job);

@@ -1,7 +1,7 @@
-// A block multiplies packed weights by the inputs of several groups, and decodes each weight once.
+// A block multiplies packed weights by the inputs of several groups, dequantising them once.
 //
-// Each warp has rows of its own, and goes down the whole depth as in packed_mainloop.cuh. The
-// inputs pass through shared memory, in the order in which lanes read them.
+// Each warp has rows of its own, and goes through all of K as in packed_mainloop.cuh. The inputs
+// pass through shared memory, in the order in which lanes read them.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ struct TeamMainloop {
   static constexpr int kGroups = kTeamGroups;
   static constexpr int kSplitK = 1;
   static constexpr int kRows = 4;
-  /// Steps of weights in flight, and as many blocks as their registers allow.
+  /// So many steps of weights are in flight, in as many blocks as their registers allow.
   static constexpr int kAhead = RunCodes<Format>::kVectors == 1 ? 3 : 2;
   static constexpr int kBlocksPerSm = 3;
   static constexpr int kOutputs = 8 * kRows * kStreamWarps;
@@ -26,7 +26,7 @@ struct TeamMainloop {
   /// A stage is [vector of a run][group][lane], and the gap spreads its writes over the banks.
   static constexpr int kVectorStride = kGroups * kWarp + 2;
   static constexpr int kStageVectors = kVectors * kVectorStride;
-  /// The sums take the stages' place at the end.
+  /// The accumulators take the stages' place at the end.
   static constexpr int kSharedBytes = kStages * kStageVectors * kVectorBytes;
 
   __device__ static void run(const Operands<T>& in, const SlotGroup (&team)[kGroups],

@@ -85,7 +85,7 @@ S add_product(S sum, S a, S b) {
   return sum + a * b;
 }
 
-/// An mma on values of T. A lane's two words hold a quarter of a line's depth.
+/// An mma on values of T. A lane's two words hold a quarter of a line's K.
 template <class T>
 void multiply_fragments(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
   const auto gather = [](uint32_t low, uint32_t high) {
@@ -121,6 +121,14 @@ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
     return std::fma(half(a), half(b), half(c));
   };
   return narrow_pair<T>(of(0), of(16));
+}
+
+inline uint32_t repeat_half(uint32_t word, int half) {
+  return (word >> 16 * half & 0xffff) * 0x00010001;
+}
+
+inline uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+  return (set & mask) | (clear & ~mask);
 }
 
 inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choices) {

@@ -1,0 +1,81 @@
+// This is the grouped GEMM for 16-bit weights on Hopper.
+//
+// A block stays on its multiprocessor and takes one tile of 128 x 256 after another. The producer
+// runs ahead into the next tile while the two consumers finish this one. Each accumulator goes
+// through all of K in order, in one warpgroup.
+#pragma once
+
+#include "cuda/gemm/kernels.h"
+#include "cuda/gemm/sm90/dense/consumer.cuh"
+#include "cuda/gemm/sm90/dense/producer.cuh"
+#include "cuda/runtime/launch.cuh"
+
+namespace tokenyard::detail::cuda::sm90::dense {
+
+/// Together they are all that a block of this size has. A gather along K needs more, and its
+/// epilogue fewer.
+template <Epilogue kEpilogue>
+constexpr int kProducerRegisters = kEpilogue == Epilogue::kWeightGradient ? 72 : 56;
+template <Epilogue kEpilogue>
+constexpr int kConsumerRegisters = (504 - kProducerRegisters<kEpilogue>) / 2;
+
+template <class T, Epilogue kEpilogue, bool kMnMajorB>
+__global__ void __launch_bounds__(kThreads, 1)
+    gemm_kernel(const __grid_constant__ Maps maps, const __grid_constant__ Launch launch) {
+  const int warp = uniform(static_cast<int>(threadIdx.x / kWarp));
+  using OwnProducer = Producer<T, kEpilogue, kMnMajorB>;
+  State::init(OwnProducer::kArrivals);
+  if (threadIdx.x < Claims::kEntries) Claims::barrier(threadIdx.x).init(1);
+  if (warp == 0) fence_async_proxy();
+  if (threadIdx.x == kWarp) prefetch_map(maps.b);
+  __syncthreads();
+  sync_cluster();
+  await_inputs();
+  if (warp < kWarpgroupThreads / kWarp) {
+    set_registers<kProducerRegisters<kEpilogue>, false>();
+    OwnProducer(maps, launch, warp).run();
+    sync_cluster();
+  } else {
+    set_registers<kConsumerRegisters<kEpilogue>, true>();
+    Consumer<T, kEpilogue, kMnMajorB>(maps, launch, warp - kWarpgroupThreads / kWarp).run();
+    sync_cluster();
+  }
+}
+
+template <class T>
+void launch_gemm(const Cuda& device, const GemmJob& job) {
+  Block block(kThreads, sizeof(Shared));
+  block.prefers_shared = true;
+  block.cluster = kCluster;
+  const Launch arguments{job, TileOrder(job, kTileN, true)};
+  const int64_t blocks =
+      kCluster * lesser<int64_t>(ceil_div(arguments.order.most(job.schedule), kCluster),
+                                 device_info().multiprocessors / kCluster);
+  const auto run = [&]<Epilogue kEpilogue>() {
+    const Maps maps = maps_of(job);
+    if (kEpilogue == Epilogue::kWeightGradient || job.linear.transposed) {
+      launch<gemm_kernel<T, kEpilogue, true>>(device, blocks, block, maps, arguments);
+    } else if constexpr (kEpilogue != Epilogue::kWeightGradient) {
+      launch<gemm_kernel<T, kEpilogue, false>>(device, blocks, block, maps, arguments);
+    }
+  };
+  switch (job.epilogue) {
+    case Epilogue::kLinear:
+      return run.template operator()<Epilogue::kLinear>();
+    case Epilogue::kActivate:
+      return run.template operator()<Epilogue::kActivate>();
+    case Epilogue::kActivateBackward:
+      return run.template operator()<Epilogue::kActivateBackward>();
+    case Epilogue::kWeightGradient:
+      return run.template operator()<Epilogue::kWeightGradient>();
+  }
+}
+
+}  // namespace tokenyard::detail::cuda::sm90::dense
+
+template <class T>
+void tokenyard::detail::cuda::sm90_gemm(const Cuda& device, const GemmJob& job, Kernel kernel) {
+  if (job.linear.packed.is_present || job.gathers != (job.epilogue != Epilogue::kLinear))
+    lacks_form(kernel);
+  sm90::dense::launch_gemm<T>(device, job);
+}

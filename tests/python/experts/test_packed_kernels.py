@@ -1,0 +1,162 @@
+"""A GPU's kernels for packed weights: teams in the stream kernel, and the GEMMs."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import tokenyard as ty
+from helpers import FORMATS, assert_all_equal, assert_layer_close, assert_matches, random_ids
+from test_packed import layer, packed_problem
+from tokenyard import Activation, QuantizedWeight, reference
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+BF16 = torch.bfloat16
+MANY = 72
+compare = partial(assert_layer_close, dtype=BF16)
+
+
+def gemm():
+    is_hopper = torch.cuda.get_device_capability() == (9, 0)
+    return "Hopper packed" if is_hopper and ty.build_info()["gemm"] != "portable" else "portable"
+
+
+def assert_right(ids, stacks, tensors, activation=None):
+    expected = layer(reference, ids, stacks, activation)(*(t.double() for t in tensors))
+    assert_layer_close(layer(ty, ids, stacks, activation)(*tensors), expected)
+
+
+@pytest.mark.parametrize(("experts", "tokens"), [(8, 40), (MANY, 900), (5, 700)])
+@pytest.mark.parametrize("layout", ["halves", "interleaved", "ungated"])
+@pytest.mark.parametrize(
+    ("format", "block", "dtype", "hidden", "width"),
+    [
+        ("fp8", None, BF16, 1312, 160),
+        ("fp8", (1, 32), torch.float16, 32, 416),
+        ("mxfp4", None, BF16, 96, 1184),
+        ("mxfp4", None, torch.float16, 768, 256),
+        ("int4", None, BF16, 288, 32),
+        ("int4", (1, 128), torch.float16, 896, 384),
+    ],
+)
+def test_sizes_and_layouts(experts, tokens, layout, format, block, dtype, hidden, width):
+    sizes = dict(hidden=hidden, width=width, gated=layout != "ungated")
+    ids, stacks, tensors = packed_problem(format, tokens, dtype, block, experts=experts, **sizes)
+    activation = Activation("silu", layout, alpha=1.702, up_offset=1.0)
+    kernel = "team stream" if tokens == 40 else gemm()
+    assert f"down: {kernel}" in ty.explain(tensors[0], ids, tensors[1], *stacks, activation)
+    assert_right(ids, stacks, tensors, activation)
+    ours, twin = (layer(module, ids, stacks, activation) for module in (ty, reference))
+    assert_matches(ours, twin, *tensors, compare=partial(assert_layer_close, dtype=dtype))
+
+
+@pytest.mark.parametrize("rank", [3, 16, 72])
+@pytest.mark.parametrize("capacity", [None, 7, 200])
+@pytest.mark.parametrize(
+    "formats", [("int4", "fp8"), ("fp8", "mxfp4"), (None, "int4"), ("mxfp4", None)]
+)
+def test_mixed_formats_with_adapters_and_padding(formats, capacity, rank):
+    ids, stacks, (x, weights, *_) = packed_problem("fp8", 300, hidden=352, width=160)
+    pairs = zip((w.dequantize(BF16) for w in stacks), formats, strict=True)
+    stacks = [ty.quantize(w, format) if format else w for w, format in pairs]
+    exact = [(w.dequantize(BF16) if isinstance(w, QuantizedWeight) else w).double() for w in stacks]
+    shapes = (rank, 352), (320, rank), (rank, 160), (352, rank)
+    factors = [torch.randn(8, *shape, dtype=BF16) / shape[1] ** 0.5 for shape in shapes]
+    plan = ty.plan(ids, 8, capacity=capacity, align=8)
+
+    def run(module, own, x, weights, *factors):
+        adapters = dict(lora_up=ty.LoRA(*factors[:2], 0.5), lora_down=ty.LoRA(*factors[2:], 0.5))
+        return module.expert_mlp(x, plan, weights, *own, **adapters)
+
+    ours, twin = partial(run, ty, stacks), partial(run, reference, exact)
+    assert_matches(ours, twin, x, weights, *factors, compare=compare)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize("scales_dtype", [BF16, torch.float16, torch.float32])
+@pytest.mark.parametrize("format", FORMATS)
+def test_both_passes_read_the_values_of_dequantize_for_any_scale(format, scales_dtype, dtype):
+    """Expert 0 has ordinary scales. The others have extreme ones, in some stages or in all."""
+    size, shape = 544, (4, 544, 17)
+    codes = torch.randint(256, (4, size, size // (1 if format == "fp8" else 2))).byte()
+    if format == "fp8":
+        codes = codes.where(codes % 128 != 127, 0).view(torch.float8_e4m3fn)
+    is_narrow = torch.float16 in (dtype, BF16 if format == "mxfp4" else scales_dtype)
+    room = {"fp8": 10, "mxfp4": 3, "int4": 4}[format]
+    low, high = (-26, 16 - room) if is_narrow else (-127, 128 - room)
+    exponents, extremes = torch.randint(-8, 0, shape), torch.randint(low, high + 1, shape)
+    exponents[1], exponents[2, 300:, 9:] = extremes[1], extremes[2, 300:, 9:]
+    exponents[3, -1, -1], exponents[3, 0, 0] = high, low
+    scales = (2.0**exponents * (torch.rand(shape) * 2 - 1)).to(scales_dtype)
+    scales = (exponents + 127).byte() if format == "mxfp4" else scales
+    zeros = torch.randint(16, shape).byte() if format == "int4" else None
+    weight = QuantizedWeight(format, codes, scales, zeros, block=(1, 32))
+    plan = ty.plan(torch.arange(4).repeat_interleave(size)[:, None], 4)
+    eye = torch.eye(size, dtype=dtype).repeat(4, 1).requires_grad_()
+    y, values = ty.grouped_linear(eye, weight, plan), weight.dequantize(dtype)
+    assert values.isfinite().all() and torch.equal(y.view(4, size, size).mT, values)
+    assert torch.equal(torch.autograd.grad(y, eye, eye)[0].view(4, size, size), values)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_count_of_rows_and_an_empty_batch_with_a_capacity(format):
+    counts = torch.tensor([*range(0, 135, 5), 16, 128, 129, 257, 641])
+    ids = torch.arange(len(counts)).repeat_interleave(counts)[:, None]
+    _, stacks, (x, weights, *rest) = packed_problem(format, len(ids), experts=len(counts))
+    plan = ty.plan(ids, len(counts))
+    ours, twin = (layer(module, plan, stacks) for module in (ty, reference))
+    assert_matches(ours, twin, x, weights[:, :1], *rest, compare=compare)
+    empty = ty.plan(ids[:0], len(counts), capacity=4)
+    assert ty.expert_mlp(x[:0], empty, weights[:0, :1], *stacks).shape == (0, 64)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_team_kernel_reads_the_values_of_dequantize(format, dtype):
+    """The first weight is an identity matrix, so each token picks a column of the second."""
+    size = 64
+    codes = torch.arange(256).byte().repeat(size * size // (256 if format == "fp8" else 512))
+    if format == "fp8":
+        codes = codes.where(codes % 128 != 127, 0).view(torch.float8_e4m3fn)
+    scales = torch.randint(-3, 3, (1, size, 2))
+    scales = (scales + 127).byte() if format == "mxfp4" else 2.0**scales
+    zeros = torch.randint(16, scales.shape).byte() if format == "int4" else None
+    w_down = QuantizedWeight(format, codes.view(1, size, -1), scales, zeros, block=(1, 32))
+    eye, ids = torch.eye(size, dtype=dtype), torch.zeros(size, 1, dtype=torch.int32)
+    w_up = ty.quantize(eye[None], "mxfp4")
+    rest = ids[:16], torch.ones(16, 1), w_up, w_down, Activation("relu", "ungated")
+    assert "team stream" in ty.explain(eye[:16], *rest)
+    y = torch.cat([ty.expert_mlp(rows, *rest) for rows in eye.split(16)])
+    assert torch.equal(y.T, w_down.dequantize(dtype)[0])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_token_depends_on_neither_its_place_nor_its_neighbours(format):
+    _, stacks, (x, weights, *_) = packed_problem(format, 700, hidden=416, width=160, experts=MANY)
+    ids, kept = random_ids(700, 9, 3), torch.randperm(700)[:590]
+    x[::7] = torch.nan
+    whole = ty.expert_mlp(x, ids, weights, *stacks)
+    part = ty.expert_mlp(x[kept], ids[kept], weights[kept], *stacks)
+    assert torch.equal(whole.isnan().any(1), x.isnan().any(1))
+    assert torch.equal(whole[kept].nan_to_num(), part.nan_to_num())
+
+
+def test_tokens_at_odd_addresses_and_a_batch_that_is_all_skipped():
+    ids, stacks, (x, *rest) = packed_problem("int4", 100, hidden=160, width=96, experts=MANY)
+    shifted = torch.nn.functional.pad(x, (1, 2))[:, 1:-2]
+    run = layer(ty, ids, stacks)
+    assert_all_equal([run(shifted, *rest)], [run(x, *rest)])
+    assert_all_equal([layer(ty, ids * 0 - 1, stacks)(x, *rest)], [rest[-1]])
+
+
+def test_replays_in_a_graph_with_other_ids():
+    ids, stacks, tensors = packed_problem("mxfp4", 300, hidden=512, width=256, experts=MANY)
+    run, graph = layer(ty, ids, stacks), torch.cuda.CUDAGraph()
+    run(*tensors)
+    with torch.cuda.graph(graph):
+        outputs = [run(*tensors) for _ in range(3)]
+    for experts in MANY, 3, 20:
+        ids.copy_(random_ids(300, experts, 3))
+        graph.replay()
+        assert_all_equal(outputs, [run(*tensors)] * 3)
+    assert_right(ids, stacks, tensors)
