@@ -35,25 +35,21 @@ int32_t Check::slots(int64_t num_tokens, int64_t k) const {
 }
 
 void Check::input(Name name, const ConstMatrix& matrix) const {
-  if (name_of(matrix.dtype).empty()) {
+  if (name_of(matrix.dtype).empty())
     fail(name, " has the unknown dtype ", static_cast<int64_t>(matrix.dtype));
-  }
-  if (matrix.rows < 0 || matrix.cols < 0 || matrix.stride < 0) {
+  if (matrix.rows < 0 || matrix.cols < 0 || matrix.stride < 0)
     fail(name, " has shape ", std::array{matrix.rows, matrix.cols}, " and stride ", matrix.stride,
          ", but none of these may be negative");
-  }
   if (is_empty(matrix)) return;
   if (matrix.data == nullptr) fail(name, " has elements, but its data is null");
-  if (address(matrix.data) % static_cast<uintptr_t>(size_of(matrix.dtype)) != 0) {
+  if (address(matrix.data) % static_cast<uintptr_t>(size_of(matrix.dtype)) != 0)
     fail(name, " is not aligned for ", name_of(matrix.dtype));
-  }
 }
 
 void Check::output(Name name, const ConstMatrix& matrix) const {
   input(name, matrix);
-  if (matrix.rows > 1 && matrix.stride < matrix.cols) {
+  if (matrix.rows > 1 && matrix.stride < matrix.cols)
     fail(name, " has stride ", matrix.stride, ", so its rows of ", matrix.cols, " would overlap");
-  }
 }
 
 void Check::floats(Name name, const ConstMatrix& matrix) const {
@@ -65,24 +61,21 @@ void Check::floats(Name name, const ConstMatrix& matrix) const {
 
 void Check::integers(Name name, const ConstMatrix& matrix) const {
   input(name, matrix);
-  if (matrix.dtype != DType::kInt32 && matrix.dtype != DType::kInt64) {
+  if (matrix.dtype != DType::kInt32 && matrix.dtype != DType::kInt64)
     fail(name, " has dtype ", name_of(matrix.dtype), ", but must be int32 or int64");
-  }
 }
 
 void Check::dtype(Name name, const ConstMatrix& matrix, DType expected) const {
   input(name, matrix);
-  if (matrix.dtype != expected) {
+  if (matrix.dtype != expected)
     fail(name, " has dtype ", name_of(matrix.dtype), ", but must be ", name_of(expected));
-  }
 }
 
 void Check::shape(Name name, const ConstMatrix& matrix, int64_t rows, int64_t cols,
                   Name what) const {
-  if (matrix.rows != rows || matrix.cols != cols) {
+  if (matrix.rows != rows || matrix.cols != cols)
     fail(name, " has shape ", std::array{matrix.rows, matrix.cols}, ", but must be ",
          std::array{rows, cols}, ", ", what);
-  }
 }
 
 Matrix Check::result(Name name, const Matrix& out, DType type, int64_t rows, int64_t cols,
@@ -103,9 +96,8 @@ void Check::apart(Name name, const ConstMatrix& a, Name other, const ConstMatrix
 }
 
 void Check::array(Name name, std::span<const int32_t> values, int64_t size) const {
-  if (std::ssize(values) != size) {
+  if (std::ssize(values) != size)
     fail(name, " has ", std::ssize(values), " elements, but must have ", size);
-  }
   input(name, {values.data(), DType::kInt32, 1, size});
 }
 
@@ -129,9 +121,8 @@ RowMap Check::row_map(const Plan& plan) const {
 }
 
 void Check::buffer(Name name, std::span<const std::byte> memory, size_t needed) const {
-  if (memory.size() < needed) {
+  if (memory.size() < needed)
     fail(name, " has ", std::ssize(memory), " bytes, but needs ", static_cast<int64_t>(needed));
-  }
   input(name, {memory.data(), DType::kByte, 1, static_cast<int64_t>(needed)});
   if (needed > 0 && address(memory.data()) % 16 != 0) fail(name, " is not 16-byte aligned");
 }

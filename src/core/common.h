@@ -125,8 +125,7 @@ TOKENYARD_INLINE int64_t integer_at(const ConstMatrix& matrix, int64_t row, int6
                                        : row_of<int32_t>(matrix, row)[col];
 }
 
-/// This returns `index` if it lies in [0, limit), else -1. Every index from a caller passes through
-/// here.
+/// This returns `index` if it lies in [0, limit), else -1. Every caller's index passes through it.
 TOKENYARD_INLINE int32_t checked_index(int64_t index, int32_t limit) {
   return static_cast<uint64_t>(index) < static_cast<uint64_t>(limit) ? static_cast<int32_t>(index)
                                                                      : -1;

@@ -99,10 +99,9 @@ Call::Call(Name op, Name first_name, const Tensor& first, bool is_dry)
 void Call::check_tensor(Name name, const Tensor& tensor) const {
   if (!tensor.defined()) fail(name, " is None, but must be a tensor");
   const auto device = device_of(tensor);
-  if (device.first != device_type_ || (is_cuda() && device.second != device_index_)) {
+  if (device.first != device_type_ || (is_cuda() && device.second != device_index_))
     fail(name, " is on ", device_name(device), ", but ", first_name_, " is on ",
          device_name({device_type_, device_index_}));
-  }
   int32_t layout = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_layout(tensor.get(), &layout));
   if (layout != aoti_torch_layout_strided()) fail(name, " is sparse, but must be dense");
@@ -174,10 +173,9 @@ ConstFactor Call::factor(Name name, const Tensor& tensor) const {
 
 std::span<int32_t> Call::array(Name name, const Tensor& tensor) {
   ConstMatrix values = view(name, tensor, 1);
-  if (values.dtype != DType::kInt32) {
+  if (values.dtype != DType::kInt32)
     fail(name, " has dtype ", torch::headeronly::toString(tensor.scalar_type()),
          ", but must be int32");
-  }
   if (values.rows > 1 && values.stride != values.cols) values.data = dense_copy(tensor);
   return {static_cast<int32_t*>(const_cast<void*>(values.data)),
           static_cast<size_t>(values.rows * values.cols)};
@@ -185,24 +183,21 @@ std::span<int32_t> Call::array(Name name, const Tensor& tensor) {
 
 void Call::expect_dimensions(Name name, const Tensor& tensor, int64_t count) const {
   if (!tensor.defined()) fail(name, " is None, but must be a tensor");
-  if (tensor.dim() != count) {
+  if (tensor.dim() != count)
     fail(name, " has shape ", shape_of(tensor), ", but must have ", count,
          count == 1 ? " dimension" : " dimensions");
-  }
 }
 
 void Call::expect_shape(Name name, const Tensor& tensor, Shape expected, Name what) const {
-  if (!std::ranges::equal(shape_of(tensor), expected)) {
+  if (!std::ranges::equal(shape_of(tensor), expected))
     fail(name, " has shape ", shape_of(tensor), ", but ", what, " ", expected);
-  }
 }
 
 Output Call::allocate(Shape shape, int32_t dtype, bool has_memory) const {
   std::vector<int64_t> strides(shape.size(), has_memory ? 1 : 0);
   for (size_t i = shape.size(); i-- > 1;) {
-    if (__builtin_mul_overflow(strides[i], std::max<int64_t>(shape[i], 1), &strides[i - 1])) {
+    if (__builtin_mul_overflow(strides[i], std::max<int64_t>(shape[i], 1), &strides[i - 1]))
       fail("a result of shape ", shape, " is too large");
-    }
   }
   AtenTensorHandle handle = nullptr;
   if (const QuietLog quiet;

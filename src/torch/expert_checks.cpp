@@ -30,10 +30,9 @@ class Checker : detail::Check {
  public:
   Checker(Name op, Named lead, bool may_mix_dtypes)
       : Check(op), lead_(std::move(lead)), may_mix_dtypes_(may_mix_dtypes) {
-    if (!has_floats(lead_.tensor)) {
+    if (!has_floats(lead_.tensor))
       fail(lead_.name, " has dtype ", dtype_name(lead_.tensor),
            ", but must be a float of 16 to 64 bits");
-    }
   }
 
   using Check::fail;
@@ -64,10 +63,9 @@ class Checker : detail::Check {
   }
 
   void like(const Named& value, Shape expected, const Named& other) const {
-    if (!std::ranges::equal(value.shape(), expected)) {
+    if (!std::ranges::equal(value.shape(), expected))
       fail(value.name, " has shape ", value.shape(), ", but must be ", expected, " to match ",
            other.name, " ", other.shape());
-    }
     beside(value);
   }
 
@@ -126,11 +124,10 @@ void check_experts(const Checker& check, const LayerArguments& given, bool is_fu
   if (const Activation activation = given.activation.view(); is_fused) {
     constexpr std::array kLayouts = {"halves", "interleaved", "ungated"};
     const int64_t outputs = down[2] * (activation.layout == Activation::Layout::kUngated ? 1 : 2);
-    if (up[1] != outputs) {
+    if (up[1] != outputs)
       check.fail("w_up has shape ", up, ", but the layout '",
                  kLayouts.at(static_cast<size_t>(activation.layout)), "' and w_down ", down,
                  " make it ", std::array{up[0], outputs, up[2]});
-    }
   }
   if (up[0] == 0 || down[2] == 0)
     check.fail("w_down has shape ", down, ", but E and I must be at least 1");

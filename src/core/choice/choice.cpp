@@ -11,7 +11,7 @@ namespace {
 // Streaming wins up to these many slots an expert, on average. docs/performance.md has the times.
 constexpr int64_t kStreamedOnGpu = 2;
 constexpr int64_t kStreamedPackedOnGpu = 20;
-constexpr int64_t kStreamedPackedOnHopper = 2;
+constexpr int64_t kStreamedPackedOnHopper = 4;
 constexpr int64_t kStreamedOnCpu = 12;
 constexpr int64_t kStreamedBesideAmx = 5;
 constexpr int64_t kStreamedTransposedOnCpu = 8;
@@ -55,8 +55,7 @@ Product stream_kernel(const Linear& linear, const ConstMatrix& in, int64_t width
   return {linear.transposed ? Kernel::kMnMajorStream : Kernel::kKMajorStream};
 }
 
-/// PyTorch's GEMM takes these in one launch. On data-centre Blackwell it is far faster than
-/// mma.sync.
+/// PyTorch's GEMM takes these in one launch. It is far faster on data-centre Blackwell.
 bool prefers_torch(const Layer& layer, const Machine& machine) {
   const bool is_faster = machine.gpu && machine.gpu->capability / 10 == 10;
   const auto is_plain = [](const Linear& of) {

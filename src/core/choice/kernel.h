@@ -35,8 +35,7 @@ inline KOrder order_for(const Linear& linear, Kernel kernel) {
                                                                   : 0};
 }
 
-/// A launcher calls this for a form that it lacks, which would otherwise leave its output
-/// unwritten.
+/// A launcher calls this for a form that it lacks, rather than leave its output unwritten.
 [[noreturn]] inline void lacks_form(Kernel kernel) {
   throw std::logic_error("tokenyard: the " + std::string(name_of(kernel)) + " lacks this form");
 }

@@ -6,8 +6,7 @@
 namespace tokenyard::detail {
 namespace {
 
-/// This checks either direction between `scores` and `weights`. Rows beyond the last expert are
-/// skipped.
+/// This checks `scores` and `weights`, in either direction. It skips rows beyond the last expert.
 RowMap score_row_map(const Check& check, const ConstMatrix& scores, const ConstMatrix& weights,
                      const Plan& plan, int64_t capacity) {
   RowMap row_map = check.row_map(plan);
@@ -24,9 +23,7 @@ void plan_from_destinations(const Device& device, std::optional<ConstMatrix> mas
                             ConstMatrix dest_idx, const Plan& out) {
   constexpr Check check("colossalai");
   const RowMap row_map = check.row_map(out);
-  if (mask) {
-    check.integers("mask", *mask, out.k, out.num_tokens, "k by tokens");
-  }
+  if (mask) check.integers("mask", *mask, out.k, out.num_tokens, "k by tokens");
   check.integers("dest_idx", dest_idx, out.k, out.num_tokens, "k by tokens");
   const DestinationsJob job{mask.value_or(ConstMatrix()), dest_idx, row_map.num_rows,
                             out.rows.data(), out.sources.data()};

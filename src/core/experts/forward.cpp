@@ -153,14 +153,11 @@ size_t LayerCall::forward_scratch_bytes() const {
 
 void LayerCall::forward(const ForwardArguments& arguments, Scratch scratch) const {
   const ConstMatrix& x = batch.x;
-  if (batch.has_ids) {
+  if (batch.has_ids)
     kCheck.integers("expert_ids", arguments.ids, x.rows, batch.k, "one row per token");
-  }
   check_tokens(arguments.weights, batch.plan_rows ? arguments.plan.num_tokens : x.rows);
   kCheck.result("out", arguments.out, x.dtype, x.rows, x.cols, "like x");
-  if (const auto& add = arguments.options.add) {
-    kCheck.floats("add", *add, x.rows, x.cols, "like x");
-  }
+  if (const auto& add = arguments.options.add) kCheck.floats("add", *add, x.rows, x.cols, "like x");
   Arena arena = kCheck.scratch(scratch, forward_scratch_bytes());
   choice.path == Path::kStream ? StreamForward(arena, *this).run(arguments)
                                : GemmForward(arena, *this).run(arguments);

@@ -9,10 +9,9 @@ namespace {
 template <class Void>
 FactorView<Void> checked_factor(const Check& check, Check::Name name, Check::Name part,
                                 FactorView<Void> factor, int64_t rows, int64_t cols) {
-  if (factor.rows != rows || factor.cols != cols) {
+  if (factor.rows != rows || factor.cols != cols)
     check.fail(name, "'s ", part, " has shape ", std::array{factor.rows, factor.cols},
                ", but must be ", std::array{rows, cols});
-  }
   factor.row_stride = stride_or_dense(factor.row_stride, cols, factor.col_stride);
   factor.expert_stride = greater(stride_or_dense(factor.expert_stride, rows, factor.row_stride),
                                  stride_or_dense(factor.expert_stride, cols, factor.col_stride));
@@ -88,14 +87,14 @@ LinearGradients checked_gradients(const Check& check, Check::Name name, LinearGr
   if (lora_a) lora_a = checked_factor(check, name, "lora_a", *lora_a, a.rows, a.cols);
   if (lora_b) lora_b = checked_factor(check, name, "lora_b", *lora_b, b.rows, b.cols);
   const ConstMatrix& like = linear.weight;
-  if (bias) {
+  const std::string own = std::string(name) + ".weight";
+  if (weight && linear.packed.is_present)
+    check.fail(own, " is wanted, but a packed weight is frozen");
+  if (weight) check.result(own, *weight, like.dtype, like.rows, like.cols, "like the weight");
+  if (bias)
     check.result(std::string(name) + ".bias", *bias, like.dtype, num_experts, linear.outputs(),
                  "one per output of each expert");
-  }
   if (!weight) return gradients;
-  const std::string own = std::string(name) + ".weight";
-  if (linear.packed.is_present) check.fail(own, " is wanted, but a packed weight is frozen");
-  check.result(own, *weight, like.dtype, like.rows, like.cols, "like the weight");
   check.apart(own, *weight, "the weight", like);
   expert_stride = stride_or_dense(expert_stride, weight->rows, weight->stride);
   const bool may_overlap = num_experts > 1 && like.rows * like.cols > 0;

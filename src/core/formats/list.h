@@ -32,8 +32,7 @@ TOKENYARD_INLINE float byte_scale(uint32_t byte) {
       byte);
 }
 
-/// This calls visit(Format{}). The last format needs no test, so a kernel sets its results on every
-/// path.
+/// This calls visit(Format{}). The last format has no test, so every path sets the results.
 TOKENYARD_CALLS_ANY
 template <class Visit, class First, class... Rest>
 TOKENYARD_INLINE void visit_format(WeightFormat format, Visit&& visit, FormatList<First, Rest...>) {

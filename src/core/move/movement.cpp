@@ -48,7 +48,8 @@ void dispatch(const Device& device, ConstMatrix x, const Plan& plan, Matrix rows
   constexpr Check check("dispatch");
   const RowMap row_map = check.row_map(plan);
   check.input("x", x);
-  if (weights) check.floats("x", x, plan.num_tokens, x.cols, "one row per token of the plan");
+  if (weights) check.floats("x", x);
+  check.shape("x", x, plan.num_tokens, x.cols, "one row per token of the plan");
   check_result(check, "rows", rows, row_map.num_rows, "x", x);
   if (!weights && plan.k == 1 && row_map.num_rows < plan.num_tokens / 2) {
     // Most tokens stay behind, so it is quicker to go by the rows.
@@ -137,9 +138,8 @@ void scatter_combine_backward(const Device& device, ConstMatrix grad, ConstMatri
   check_token_idx(check, token_idx, token_idx.rows);
   const auto num_rows = static_cast<int32_t>(token_idx.rows);
   check_result(check, "grad_rows", grad_rows, num_rows, "grad", grad);
-  if (rows.has_value() != grad_gates.has_value()) {
+  if (rows.has_value() != grad_gates.has_value())
     check.fail("rows and grad_gates go together, but only one was given");
-  }
   if (rows && grad_gates) {
     check.dtype("rows", *rows, grad.dtype);
     check.apart("grad_rows", grad_rows, "rows", *rows);

@@ -65,9 +65,8 @@ PlanJob job_of(const Check& check, Check::Name name, const ConstMatrix& slots, i
   check.array("plan.offsets", out.offsets, num_experts + 1);
   check.array("plan.demand", out.demand, num_experts);
   check.apart("plan.rows", {out.rows.data(), DType::kInt32, out.num_tokens, out.k}, name, slots);
-  if (options.priorities) {
+  if (options.priorities)
     check.floats("priority", *options.priorities, out.num_tokens, out.k, "one per slot");
-  }
   return {
       .experts = {slots, static_cast<int32_t>(num_experts), options.priority == Priority::kChoice},
       .capacity = static_cast<int32_t>(options.capacity.value_or(-1)),

@@ -29,10 +29,9 @@ void check_groups(const Check& check, int64_t num_experts, int64_t k, const Rout
   check.range("group_top", options.group_top, 1,
               groups > 1 ? num_experts / groups : detail::kMaxIndex);
   const int64_t available = num_experts / groups * options.top_groups;
-  if (k > available && !options.expert_ids) {
+  if (k > available && !options.expert_ids)
     check.fail("k is ", k, ", but only ", available, " experts are available",
                groups > 1 ? " in the top groups" : "");
-  }
 }
 
 }  // namespace
@@ -46,13 +45,10 @@ void route(const Device& device, ConstMatrix logits, Matrix weights, Matrix expe
   check.result("weights", weights, DType::kFloat32, logits.rows, expert_ids.cols,
                "like expert_ids");
   check.apart("weights", weights, "logits", logits);
-  if (options.bias) {
-    check.floats("bias", *options.bias, 1, logits.cols, "one value per expert");
-  }
-  if (options.expert_ids) {
+  if (options.bias) check.floats("bias", *options.bias, 1, logits.cols, "one value per expert");
+  if (options.expert_ids)
     check.integers("the given expert_ids", *options.expert_ids, logits.rows, expert_ids.cols,
                    "k per token");
-  }
   if (logits.rows == 0) return;
   const detail::RouteJob job{logits,
                              options.bias.value_or(ConstMatrix()),

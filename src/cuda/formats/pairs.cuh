@@ -40,7 +40,7 @@ struct Pairs<E4m3, T, kPairing> {
 
   __device__ __forceinline__ static uint32_t at(uint32_t word, int p, uint32_t) {
     if (kPairing == Pairing::kHalfWordApart) word = permute_bytes(word, 0, 0x3120);
-    if constexpr (kConvertsE4m3) return halves_of_e4m3(word >> p * 16);
+    if constexpr (kConvertsE4m3) return halves_of_e4m3(word, p);
     const uint32_t high = permute_bytes(word, 0, p == 0 ? 0x1404 : 0x3424);
     const uint32_t size = high >> 1 & 0x3f803f80;
     return (high & kSignBits) | size | ((size + 0x00800080) & 0x40004000);  // Only NaN carries.

@@ -227,4 +227,9 @@ __device__ __forceinline__ float opaque(float value) {
   return value;
 }
 
+__device__ __forceinline__ int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 }  // namespace tokenyard::detail::cuda

@@ -218,9 +218,11 @@ constexpr bool kConvertsE4m3 = true;
 constexpr bool kConvertsE4m3 = false;
 #endif
 
-/// This converts the two low bytes.
-__device__ __forceinline__ uint32_t halves_of_e4m3(uint32_t codes) {
-  const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(codes), __NV_E4M3);
+/// This converts the two bytes of one half of a word, which the instruction picks for free.
+__device__ __forceinline__ uint32_t halves_of_e4m3(uint32_t codes, int half) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
+  const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(half == 0 ? halves[0] : halves[1], __NV_E4M3);
   return pair.x | uint32_t{pair.y} << 16;
 }
 

@@ -1,5 +1,5 @@
-// Both Hopper kernels pass their operands through a ring of stages in shared memory. A producer
-// warpgroup fills each stage, and two consumer warpgroups multiply it and release it.
+// Both Hopper kernels pass their operands through a ring of stages in shared memory. Producer
+// warps fill each stage, and two consumer warpgroups multiply it and release it.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,6 @@
 namespace tokenyard::detail::cuda::sm90 {
 
 constexpr int kWarpgroupThreads = 128;
-constexpr int kThreads = 3 * kWarpgroupThreads;
 constexpr int kProducerWarps = 4;
 constexpr int kConsumerWarps = 8;
 
@@ -94,6 +93,7 @@ struct PipelineState {
   }
 
   [[nodiscard]] __device__ uint32_t stage() const { return count % 4; }
+  [[nodiscard]] __device__ uint32_t parity() const { return count / 4 % 2; }
   [[nodiscard]] __device__ SharedAddress data() const {
     return base + stage() * Shared::kStageBytes;
   }
@@ -142,7 +142,6 @@ struct PipelineState {
  private:
   using Ring = RingStorage<kStages>;
 
-  [[nodiscard]] __device__ uint32_t parity() const { return count / 4 % 2; }
   [[nodiscard]] __device__ Barrier empty() const { return barrier(offsetof(Ring, empty)); }
   [[nodiscard]] __device__ Barrier cluster_empty() const {
     return barrier(offsetof(Ring, cluster_empty));

@@ -127,8 +127,8 @@ struct PackedMainloop {
   /// This pairs eight inputs as their codes are paired. All of a lane's rows share the result.
   __device__ __forceinline__ static uint4 paired(uint4 in) {
     if (kPairing == Pairing::kNeighbours) return in;
-    return {__byte_perm(in.x, in.z, 0x5410), __byte_perm(in.x, in.z, 0x7632),
-            __byte_perm(in.y, in.w, 0x5410), __byte_perm(in.y, in.w, 0x7632)};
+    return {permute_bytes(in.x, in.z, 0x5410), permute_bytes(in.x, in.z, 0x7632),
+            permute_bytes(in.y, in.w, 0x5410), permute_bytes(in.y, in.w, 0x7632)};
   }
 
   template <class Dequantize>

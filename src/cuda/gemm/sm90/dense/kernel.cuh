@@ -12,6 +12,7 @@
 
 namespace tokenyard::detail::cuda::sm90::dense {
 
+constexpr int kThreads = 3 * kWarpgroupThreads;
 /// Together they are all that a block of this size has. A gather along K needs more, and its
 /// epilogue fewer.
 template <Epilogue kEpilogue>

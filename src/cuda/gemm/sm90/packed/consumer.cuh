@@ -28,6 +28,9 @@ class Consumer {
       Accumulators accumulators = {};
       wgmma_wait(accumulators);
       const int tokens = tile.end - tile.begin;
+      // The second warpgroup stays a stage behind, so one multiplies during the other's epilogue.
+      // With few tokens, the wait for memory matters more.
+      if (warp_ >= 4 && tokens > kTileRows / 2) C::first_is_done(state_).wait(state_.parity());
       if constexpr (C::kHasPairs) {
         if (has_pairs(state_)) multiply_narrowest<true, kTokenStep>(accumulators, tokens, steps);
       }
@@ -48,6 +51,12 @@ class Consumer {
 
   __device__ static bool has_pairs(const State& state) {
     return ballot(C::scales_of(state).has_pairs != 0) != 0;
+  }
+
+  __device__ __forceinline__ void release() const {
+    __syncwarp();
+    state_.release();
+    if (warp_ < 4 && lane() == 0) C::first_is_done(state_).arrive();
   }
 
   template <int kWidth>
@@ -112,8 +121,7 @@ class Consumer {
       // Without this wait, ptxas serialises every wgmma in a kernel that has four widths or more.
       // The other warpgroup fills the gap.
       wgmma_wait(accumulators);
-      __syncwarp();
-      state_.release();
+      release();
       state_.advance();
     } while (kHasPairs ? ballot(next_has_pairs != 0 && steps > 0) != 0 : steps > 0);
   }
@@ -129,8 +137,7 @@ class Consumer {
         start_products<kTileRows>(accumulators, load_low_rank<C>(state_, warp_, k), state_, k);
         wgmma_wait(accumulators);
       }
-      __syncwarp();
-      state_.release();
+      release();
     }
   }
 

@@ -9,36 +9,48 @@
 #include "cuda/gemm/kernels.h"
 #include "cuda/gemm/sm90/packed/consumer.cuh"
 #include "cuda/gemm/sm90/packed/producer.cuh"
+#include "cuda/gemm/sm90/packed/scale_producer.cuh"
 #include "cuda/runtime/launch.cuh"
 
 namespace tokenyard::detail::cuda::sm90::packed {
 
-/// Together they are all the registers that a block of this size has.
-constexpr int kProducerRegisters = 72;
-constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
+constexpr int kBlockThreads = 4 * kWarpgroupThreads;
+/// Together, the four warpgroups have all of a multiprocessor's registers.
+constexpr int kProducerRegisters = 32;
+constexpr int kScaleRegisters = 48;
+constexpr int kConsumerRegisters = (512 - kProducerRegisters - kScaleRegisters) / 2;
+/// Each copying thread arrives after its copies, and each producer warp after its stores.
+constexpr int kArrivals = kWarpgroupThreads + 2 * kProducerWarps;
 
 template <class C>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kBlockThreads, 1)
     gemm_kernel(const __grid_constant__ Maps maps, const __grid_constant__ Launch launch) {
   const int warp = uniform(static_cast<int>(threadIdx.x / kWarp));
-  C::State::init(Producer<C>::kArrivals);
+  C::State::init(kArrivals);
+  if (const typename C::State own{threadIdx.x}; threadIdx.x < C::State::kStages)
+    C::first_is_done(own).init(kConsumerWarps / 2);
   if (warp == 0) fence_async_proxy();
   if (threadIdx.x == kWarp) prefetch_map(maps.codes);
   __syncthreads();
-  await_inputs();
+  // Forward, the kernel before this one made its rows, and had waited for the schedule. So the
+  // producers may start on their first tile, and wait only before they load any rows.
+  if (C::kIsAdjoint || warp >= 2 * kProducerWarps) await_inputs();
   if (warp < kProducerWarps) {
     set_registers<kProducerRegisters, false>();
     Producer<C>(maps, launch, warp).run();
+  } else if (warp < 2 * kProducerWarps) {
+    set_registers<kScaleRegisters, false>();
+    ScaleProducer<C>(launch).run(warp);
   } else {
     set_registers<kConsumerRegisters, true>();
-    Consumer<C>(launch, warp - kProducerWarps).run();
+    Consumer<C>(launch, warp & (kConsumerWarps - 1)).run();
   }
 }
 
 template <class C>
 void launch_gemm(const Cuda& device, const GemmJob& job) {
   static_assert(sizeof(typename C::Shared) <= 227 << 10);
-  Block block(kThreads, sizeof(typename C::Shared));
+  Block block(kBlockThreads, sizeof(typename C::Shared));
   block.prefers_shared = true;
   const Packed& packed = job.linear.packed;
   const int64_t last_scale =

@@ -12,6 +12,7 @@ constexpr int kTileOutputs = 256;
 constexpr int kQuads = kTileOutputs / 4;
 /// wgmma's width follows a tile's tokens in steps of this many.
 constexpr int kTokenStep = 16;
+constexpr int kTileBatch = 16;
 constexpr int kStageK = 2 * kBox;
 constexpr int kStageRuns = kStageK / kRun;
 /// A stage of a LoRA has this much of its rank, which fills the room of 4-bit codes.
@@ -127,9 +128,15 @@ struct Config {
     ScaleTable scales[kStages];
     ActivationBuffer activations[kConsumerWarps / 2][2];
     RingStorage<kStages> ring;
-    GemmTile upcoming[kProducerWarps][kWarp];
+    /// The first consumer warpgroup arrives here when it is done with a stage.
+    uint64_t first_is_done[kStages];
+    GemmTile upcoming[2 * kProducerWarps][kTileBatch];
   };
   using State = PipelineState<Shared>;
+
+  __device__ static Barrier first_is_done(const State& state) {
+    return {state.base + uint32_t{offsetof(Shared, first_is_done)} + state.stage() * 8};
+  }
 
   __device__ static ScaleTable& scales_of(const State& state) {
     return shared_at<ScaleTable>(state.base + offsetof(Shared, scales) +

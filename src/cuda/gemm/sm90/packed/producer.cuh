@@ -1,31 +1,38 @@
-// The producer warpgroup walks a block's tiles and fills the stages. TMA loads the codes, and all
-// threads copy the tokens, which it cannot gather.
-//
-// Nothing here waits for a load that it has just started: a tile's tokens are looked up a tile
-// ahead, and its scales are loaded a stage ahead. Every instruction here slows the consumers.
+// The first producer warpgroup copies each stage's codes and tokens. TMA loads the codes, and the
+// tokens too unless they are gathered.
 #pragma once
 
-#include "cuda/gemm/sm90/packed/scale_loader.cuh"
+#include "cuda/gemm/sm90/packed/tiles.cuh"
 
 namespace tokenyard::detail::cuda::sm90::packed {
 
 template <class C>
 class Producer {
  public:
-  /// Each thread arrives after its copies, and each warp after its stores and its box.
-  static constexpr int kArrivals = kWarpgroupThreads + kProducerWarps;
-
   /// `warp` must be known to be the same in all lanes.
   __device__ Producer(const Maps& maps, const Launch& launch, int warp)
-      : maps_(maps),
-        order_(launch.order),
-        outputs_(launch.outputs),
-        job_(launch.job),
-        warp_(warp & (kProducerWarps - 1)),
-        scales_(launch) {}
+      : maps_(maps), launch_(launch), job_(launch.job), warp_(warp & (kProducerWarps - 1)) {}
 
+  /// A tile's tokens are looked up a tile ahead.
   __device__ __forceinline__ void run() {
-    load_tiles();
+    int32_t next_source = 0;
+    const auto start = [&](const GemmTile& first) {
+      next_source = look_up(first);
+      await_inputs();
+    };
+    const auto visit = [&](const GemmTile& own, const GemmTile& next) {
+      // Padding reads token 0. Only the backward epilogue uses such a row, and it writes zeros.
+      int32_t sources[kRounds];
+#pragma unroll
+      for (int i = 0; i < kRounds; ++i)
+        sources[i] = __shfl_sync(~0U, greater(next_source, 0), i, 8);
+      next_source = look_up(next);
+      const GemmTile tile{uniform(own.expert), uniform(own.begin), uniform(own.end), 0,
+                          uniform(own.col)};
+      load_codes(tile, sources);
+      load_low_rank(tile);
+    };
+    for_each_tile(launch_, shared_memory<typename C::Shared>()->upcoming[warp_], start, visit);
     state_.await_empty();
     state_.describe({{-1}, 0});
     end_stage(0);
@@ -39,78 +46,24 @@ class Producer {
   __device__ static uint32_t thread() { return threadIdx.x; }
   __device__ static int own_row() { return static_cast<int>(thread() / 8); }
 
-  /// An expert's rows are dealt evenly to its tiles, so that none is left with very few.
-  [[nodiscard]] __device__ __forceinline__ GemmTile tile_at(uint32_t index) const {
-    const Segment segment = order_.segment(job_.schedule, index);
-    const GemmTile whole = order_.tile(segment, index);
-    const uint32_t steps =
-        static_cast<uint32_t>(segment.end - segment.begin + kTokenStep - 1) / kTokenStep;
-    const uint32_t each = steps / segment.tiles();
-    const uint32_t longer = steps - each * segment.tiles();
-    const uint32_t own = static_cast<uint32_t>(whole.begin - segment.begin) / kTileRows;
-    const auto start = [&](uint32_t tile) {
-      return segment.begin +
-             static_cast<int32_t>((tile * each + lesser(tile, longer)) * kTokenStep);
-    };
-    return {whole.expert, start(own), lesser(start(own + 1), segment.end), 0, whole.col};
-  }
-
-  /// Each lane works out one of the block's next 32 tiles, and leaves it here for the others.
-  [[nodiscard]] __device__ __forceinline__ GemmTile& upcoming(int own) const {
-    return shared_memory<typename C::Shared>()->upcoming[warp_][own];
-  }
-
   /// Eight lanes gather the same rows, and each looks up one of them. A row beyond the tile repeats
   /// its last, and its results are not used.
   [[nodiscard]] __device__ __forceinline__ int32_t look_up(const GemmTile& tile) const {
     return job_.source(lesser(tile.begin + own_row() + (lane() & 7) * kTokenStep, tile.end - 1));
   }
 
-  /// The last lane's tile is only looked ahead to, and opens the next batch.
-  __device__ __forceinline__ void load_tiles() {
-    int32_t next_source = 0;
-    for (uint32_t batch = 0;; ++batch) {
-      const uint32_t count = order_.count(job_.schedule);
-      const uint32_t index = blockIdx.x + (batch * (kWarp - 1) + lane()) * gridDim.x;
-      const int tiles = __popc(ballot(index < count && lane() < kWarp - 1));
-      if (tiles == 0) return;
-      __syncwarp();
-      upcoming(lane()) = tile_at(lesser(index, count - 1));
-      __syncwarp();
-      if (batch == 0) {
-        next_source = look_up(upcoming(0));
-        scales_.begin(upcoming(0));
-        scales_.load(0);
-      }
-      for (int own = 0; own < tiles; ++own) {
-        // Padding reads token 0. Only the backward epilogue uses such a row, and it writes zeros.
-        int32_t sources[kRounds];
-#pragma unroll
-        for (int i = 0; i < kRounds; ++i)
-          sources[i] = __shfl_sync(~0U, greater(next_source, 0), i, 8);
-        next_source = look_up(upcoming(own + 1));
-        const GemmTile& kept = upcoming(own);
-        const GemmTile tile{uniform(kept.expert), uniform(kept.begin), uniform(kept.end), 0,
-                            uniform(kept.col)};
-        load_codes(tile, sources, own + 1);
-        load_low_rank(tile);
-      }
-    }
-  }
-
   __device__ __forceinline__ void load_codes(const GemmTile& tile,
-                                             const int32_t (&sources)[kRounds], int next) {
+                                             const int32_t (&sources)[kRounds]) {
     constexpr int kPerByte = C::Format::kPerByte;
     constexpr int kBoxRows = C::kCodeBoxBytes / C::kCodeRowBytes;
     constexpr int kBoxesAlongK = kStageK / kBoxRows;
     Coordinates box = C::kIsAdjoint
                           ? Coordinates{tile.col / kPerByte + warp_ / kBoxesAlongK * kRowBytes,
                                         warp_ % kBoxesAlongK * kBoxRows, tile.expert}
-                          : Coordinates{0, outputs_.at(tile, 0, warp_), tile.expert};
+                          : Coordinates{0, launch_.outputs.at(tile, 0, warp_), tile.expert};
     const int32_t size_k = job_.size_k();
     const int32_t first_row = tile.begin + warp_ * kRowsOfTokenBox;
     const bool loads_tokens = !job_.gathers && first_row < tile.end;
-    bool has_pairs = true;
 #pragma unroll 1
     for (int32_t first_k = 0; first_k < size_k; first_k += kStageK) {
       state_.await_empty();
@@ -125,12 +78,6 @@ class Producer {
       }
       C::kIsAdjoint ? box.row += kStageK : box.col += kStageK / kPerByte;
       if (first_k == 0) state_.describe({tile, (size_k + kStageK - 1) / kStageK});
-      const auto records = scales_.convert(size_k - first_k, has_pairs);
-      has_pairs = records.has_pairs;
-      scales_.store(records, C::scales_of(state_));
-      const bool is_last = first_k + kStageK >= size_k;
-      if (is_last) scales_.begin(upcoming(next));
-      scales_.load(is_last ? 0 : first_k + kStageK);
       if (job_.gathers) gather(sources, tile.end - tile.begin, first_k + thread() % 8 * 8);
       end_stage(C::kCodeBoxBytes + (loads_tokens ? 2 * kRowsOfTokenBox * kRowBytes : 0));
     }
@@ -167,9 +114,9 @@ class Producer {
 #pragma unroll 1
     for (int32_t first_k = 0; first_k < job_.low_size_k(); first_k += kLowStageK) {
       state_.await_empty();
-      const Coordinates box = C::kIsAdjoint
-                                  ? Coordinates{tile.col + warp_ * kBox, first_k, tile.expert}
-                                  : Coordinates{first_k, outputs_.at(tile, 0, warp_), tile.expert};
+      const Coordinates box =
+          C::kIsAdjoint ? Coordinates{tile.col + warp_ * kBox, first_k, tile.expert}
+                        : Coordinates{first_k, launch_.outputs.at(tile, 0, warp_), tile.expert};
       if (elect())
         load_box(state_.data() + kCodesAt + warp_ * kLowBoxBytes, maps_.low, box, state_.full());
       const int32_t col = first_k + thread() % 4 * 8;
@@ -202,12 +149,10 @@ class Producer {
   }
 
   const Maps& maps_;
-  const TileOrder& order_;
-  const QuadOutputs& outputs_;
+  const Launch& launch_;
   const GemmJob& job_;
   int warp_;
   typename C::State state_;
-  ScaleLoader<C> scales_;
 };
 
 }  // namespace tokenyard::detail::cuda::sm90::packed

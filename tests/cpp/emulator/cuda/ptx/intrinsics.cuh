@@ -146,7 +146,7 @@ inline uint32_t masked_or(uint32_t value, uint32_t mask, uint32_t bits) {
 
 /// As on Ampere, whose way would otherwise go untested.
 constexpr bool kConvertsE4m3 = false;
-uint32_t halves_of_e4m3(uint32_t codes);
+uint32_t halves_of_e4m3(uint32_t codes, int half);
 
 inline uint32_t to_e4m3_pair(float low, float high) {
   return test::to_e4m3(low) | test::to_e4m3(high) << 8;
