@@ -54,8 +54,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void release() const {
-    __syncwarp();
-    state_.release();
+    state_.template release<true>();
     if (warp_ < 4 && lane() == 0) C::first_is_done(state_).arrive();
   }
 

@@ -19,8 +19,8 @@ constexpr int kBlockThreads = 4 * kWarpgroupThreads;
 constexpr int kProducerRegisters = 32;
 constexpr int kScaleRegisters = 48;
 constexpr int kConsumerRegisters = (512 - kProducerRegisters - kScaleRegisters) / 2;
-/// Each copying thread arrives after its copies, and each producer warp after its stores.
-constexpr int kArrivals = kWarpgroupThreads + 2 * kProducerWarps;
+/// Each thread of both producers arrives for its own writes, and each copying warp for TMA's.
+constexpr int kArrivals = 2 * kWarpgroupThreads + kProducerWarps;
 
 template <class C>
 __global__ void __launch_bounds__(kBlockThreads, 1)

@@ -61,8 +61,7 @@ class ScaleProducer {
   }
 
   __device__ __forceinline__ void end_stage() {
-    __syncwarp();
-    if (lane() == 0) state_.full().arrive();
+    state_.full().arrive();
     state_.advance();
   }
 
