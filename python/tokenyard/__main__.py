@@ -16,8 +16,7 @@ __all__: list[str] = []
 
 _EXPERTS, _K, _HIDDEN, _WIDTH = 16, 4, 264, 64
 _MOST_ERROR = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-# Batches that take each of the layer's kernels: streaming alone, in teams and in wide teams, GEMMs,
-# and unpacking.
+# These batches take each of the layer's kernels, from streaming to the GEMMs' widest tiles.
 _BATCHES = {"cpu": (3, 40, 700), "cuda": (3, 40, 200, 700, 3100)}
 _Case = tuple[Callable[..., Any], list[Tensor]]
 

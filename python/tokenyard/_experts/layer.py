@@ -1,6 +1,6 @@
 """`expert_mlp` runs the layer, and `explain` says how it would."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -69,12 +69,11 @@ def run(layer: Layer) -> Tensor:
         flat = layer.flat()
         if is_plain_call(flat) and not (x.is_meta or _is_autocasting() or may_use_torch(x.device)):
             try:
-                out = translating(_bare_inference, *flat, None)
+                return cast(Tensor, translating(_bare_inference, *flat, None))
             except (RuntimeError, ValueError):
                 layer.check_types()  # These two name a fault as the caller knows it.
                 check_layer(layer)
                 raise
-            return out
 
     layer.check_types()
     autocast = autocast_dtype(x)

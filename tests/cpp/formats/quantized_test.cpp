@@ -139,7 +139,7 @@ TEST_P(QuantizedTest, TheLayerAndItsGradientAreThoseOfTheUnpackedWeights) {
 TEST_P(QuantizedTest, StreamingTakesDeepWeightsAndManySlotsOfOneExpert) {
   size_t turn = 0;
   for (const WeightFormat format : kFormats) {
-    // On Hopper, the last batch takes wide teams, and two of them for its busy expert.
+    // On a GPU, the last batch takes teams, and several of them for its busy expert.
     for (const auto& shape : {std::array<int64_t, 3>{1, 800, 32},
                               {19, turn == 2 ? 544 : 64, 32},
                               {39, turn == 1 ? 800 : 32, 32}}) {
