@@ -51,12 +51,12 @@ void* current_stream(int32_t device_index) {
 class QuietLog {
  public:
   QuietLog() {
-    const std::scoped_lock lock(mutex_);
-    if (holders_++ == 0 && level() != nullptr) usual_level_ = std::exchange(*level(), kFatal);
+    const std::scoped_lock lock(mutex);
+    if (holders++ == 0 && level() != nullptr) usual_level = std::exchange(*level(), kFatal);
   }
   ~QuietLog() {
-    const std::scoped_lock lock(mutex_);
-    if (--holders_ == 0 && level() != nullptr) *level() = usual_level_;
+    const std::scoped_lock lock(mutex);
+    if (--holders == 0 && level() != nullptr) *level() = usual_level;
   }
   QuietLog(const QuietLog&) = delete;
   QuietLog& operator=(const QuietLog&) = delete;
@@ -70,9 +70,9 @@ class QuietLog {
     return flag;
   }
 
-  static inline std::mutex mutex_;
-  static inline int holders_ = 0;
-  static inline int usual_level_ = 0;
+  static inline std::mutex mutex;
+  static inline int holders = 0;
+  static inline int usual_level = 0;
 };
 
 void on_torch_threads(int64_t count, int64_t grain, const RangeBody& body) {
@@ -135,6 +135,7 @@ void* Call::dense_copy(const Tensor& tensor) {
 }
 
 const Tensor& Call::of_kind(Name name, const Tensor& tensor, bool floating) const {
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): callers use it in one expression.
   if (!tensor.defined() || (floating ? has_floats(tensor) : has_integers(tensor))) return tensor;
   fail(name, " has dtype ", torch::headeronly::toString(tensor.scalar_type()), ", but must be ",
        floating ? "float16, bfloat16, float32 or float64" : "int32 or int64");

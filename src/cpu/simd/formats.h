@@ -153,7 +153,7 @@ inline void from_e8m0(const void* scales, float* out, int64_t count) {
 template <class ByteScale>
 constexpr ToFloats kWidenBytes = nullptr;
 template <>
-constexpr ToFloats kWidenBytes<E8m0> = from_e8m0;
+inline constexpr ToFloats kWidenBytes<E8m0> = from_e8m0;
 
 /// These are the scales of some runs of a row.
 class RowScales {

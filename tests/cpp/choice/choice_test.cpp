@@ -33,7 +33,9 @@ Layer dense_layer(DType dtype = kBf16, int32_t experts = 128) {
   return {dense(1536, 2048, dtype), dense(2048, 768, dtype), experts};
 }
 
-Layer packed_layer(int32_t experts = 128) { return {packed(1536, 2048), packed(2048, 768), experts}; }
+Layer packed_layer(int32_t experts = 128) {
+  return {packed(1536, 2048), packed(2048, 768), experts};
+}
 
 Choice for_slots(const Layer& layer, int64_t slots, const Machine& machine) {
   return choose(layer, {{memory, layer.dtype(), slots, layer.hidden()}, 1, true}, machine);
@@ -49,7 +51,8 @@ GemmJob linear_job(const Linear& linear, int64_t rows = 9) {
           .out = {memory, dtype, rows, linear.outputs()}};
 }
 
-void expect_switch(const Layer& layer, const Machine& machine, int64_t slots, Kernel up_to, Kernel beyond) {
+void expect_switch(const Layer& layer, const Machine& machine, int64_t slots, Kernel up_to,
+                   Kernel beyond) {
   SCOPED_TRACE(slots);
   EXPECT_EQ(for_slots(layer, slots, machine).down.kernel, up_to);
   EXPECT_EQ(for_slots(layer, slots + 1, machine).down.kernel, beyond);
@@ -78,7 +81,8 @@ TEST(Choice, PackedWeightsStreamLongerUnlessHoppersGemmFillsTheGpu) {
     expect_switch(packed_layer(), machine, 7 * 128, kPackedStream, kTeamStream);
     expect_switch(packed_layer(), machine, 20 * 128, kTeamStream, kPortableGemm);
   }
-  expect_switch({packed(1532, 2048), packed(2048, 766), 128}, kHopper, 2 * 128, kPlainStream, kPortableGemm);
+  expect_switch({packed(1532, 2048), packed(2048, 766), 128}, kHopper, 2 * 128, kPlainStream,
+                kPortableGemm);
 }
 
 TEST(Choice, OnlyInferenceWithIdsIsStreamed) {
@@ -90,7 +94,8 @@ TEST(Choice, OnlyInferenceWithIdsIsStreamed) {
 }
 
 TEST(Choice, OnlyDataCentreBlackwellTakesPyTorchsGemmAndOnlyWhereThatIsOneLaunch) {
-  const auto uses_torch = [](const Layer& layer, int capability, GemmOverride gemm = GemmOverride::kAuto) {
+  const auto uses_torch = [](const Layer& layer, int capability,
+                             GemmOverride gemm = GemmOverride::kAuto) {
     const Machine machine{DeviceInfo{capability, 148, 99 << 10, false}, gemm, false, true};
     return for_slots(layer, 1 << 14, machine).path == Path::kTorchGemm;
   };
@@ -107,7 +112,9 @@ TEST(Choice, OnlyDataCentreBlackwellTakesPyTorchsGemmAndOnlyWhereThatIsOneLaunch
 
 TEST(Choice, AGemmFollowsFromItsOperandsAndNotFromItsRows) {
   using enum Kernel;
-  const auto kernel = [](const GemmJob& job, const Machine& on = kHopper) { return choose_gemm(job, on).kernel; };
+  const auto kernel = [](const GemmJob& job, const Machine& on = kHopper) {
+    return choose_gemm(job, on).kernel;
+  };
   for (const int64_t rows : {1, 1 << 20}) {
     EXPECT_EQ(kernel(linear_job(dense(72, 72), rows)), kSm90Gemm);
     EXPECT_EQ(kernel(linear_job(dense(64, 72), rows)), kNarrowGemm);
@@ -116,7 +123,8 @@ TEST(Choice, AGemmFollowsFromItsOperandsAndNotFromItsRows) {
   }
   GemmJob repeated = linear_job(dense(72, 72));
   repeated.linear.expert_stride = 0;
-  for (const GemmJob& job : {repeated, linear_job(dense(72, 72, DType::kFloat32)), linear_job(dense(76, 72)), linear_job(packed(12, 32))})
+  for (const GemmJob& job : {repeated, linear_job(dense(72, 72, DType::kFloat32)),
+                             linear_job(dense(76, 72)), linear_job(packed(12, 32))})
     EXPECT_EQ(kernel(job), kPortableGemm);
   EXPECT_EQ(kernel(linear_job(dense(72, 68))), kUnalignedGemm);
   EXPECT_EQ(kernel(linear_job(dense(72, 72, DType::kFloat64))), kUnalignedGemm);

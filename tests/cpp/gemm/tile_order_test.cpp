@@ -17,7 +17,9 @@ TEST(TileOrder, CoversEveryTileOnceAndPairsMostOfThem) {
     tiles.insert(tiles.end(), segment.tiles(), segment);
     begin += rows;
   }
-  GemmJob job = {.epilogue = Epilogue::kLinear, .rows = {}, .linear = {{nullptr, DType::kFloat16, 3 * 256 - 8, 64}}};
+  GemmJob job = {.epilogue = Epilogue::kLinear,
+                 .rows = {},
+                 .linear = {{nullptr, DType::kFloat16, 3 * 256 - 8, 64}}};
   auto num_tiles = static_cast<int32_t>(tiles.size());
   job.schedule.num_tiles = &num_tiles;
   job.schedule.tiles = tiles.data();
