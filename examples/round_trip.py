@@ -22,13 +22,19 @@ def with_tokenyard(ids: Tensor, x: Tensor, weights: Tensor, *experts: Tensor) ->
     return tokenyard.combine(rows, plan, weights)
 
 
+def products(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """On many CPUs, PyTorch's bf16 products take minutes, so there they run in float32."""
+    dtype = rows.dtype if rows.is_cuda else torch.float32
+    return functional.grouped_mm(rows.to(dtype), weight.to(dtype).mT, offs=ends).to(rows.dtype)
+
+
 def with_pytorch(ids: Tensor, x: Tensor, weights: Tensor, *experts: Tensor) -> Tensor:
     slots = ids.flatten().argsort(stable=True)
     rows = x.index_select(0, slots // K)
     if experts:
         ends = ids.flatten().bincount(minlength=len(experts[0])).cumsum(0).int()
-        gate, up = functional.grouped_mm(rows, experts[0].mT, offs=ends).chunk(2, 1)
-        rows = functional.grouped_mm(functional.silu(gate) * up, experts[1].mT, offs=ends)
+        gate, up = products(rows, experts[0], ends).chunk(2, 1)
+        rows = products(functional.silu(gate) * up, experts[1], ends)
     scaled = rows * weights.flatten()[slots, None].to(rows.dtype)
     return torch.zeros_like(x).index_add(0, slots // K, scaled)
 
@@ -71,6 +77,8 @@ def main() -> None:
         experts = [(0.02 * torch.randn(count, *shape)).bfloat16() for shape in shapes]
     name = torch.cuda.get_device_name() if on_gpu else "the CPU"
     print(f"{tokens} bf16 tokens of width {HIDDEN} visit {K} of {count} experts on {name}.")
+    if not on_gpu:
+        print("PyTorch multiplies in float32 here.")
     compare("round trip", 4e-3, ids, x, weights)
     compare("expert layer", 1e-2, ids, x, weights, *experts)
 
