@@ -30,6 +30,7 @@ add_instances(kernel_sources stream/kernel.cuh dense_stream StreamJob BFloat16 H
 add_instances(kernel_sources stream/kernel.cuh packed_stream StreamJob ${packed_instances})
 add_instances(sm90_sources sm90/dense/kernel.cuh sm90_gemm GemmJob BFloat16 Half)
 add_instances(sm90_sources sm90/packed/kernel.cuh sm90_packed_gemm GemmJob ${packed_instances})
+add_instances(sm90_sources sm90/stream/kernel.cuh wide_team_stream StreamJob ${packed_instances})
 set(kernel_sources ${kernel_sources} PARENT_SCOPE)
 
 # Everything but the CUDA back end. The tests link it with an emulated one too.
@@ -107,8 +108,8 @@ if(TOKENYARD_HAS_CUDA)
     endif()
     target_sources(tokenyard PRIVATE $<TARGET_OBJECTS:tokenyard_sm90>)
   endif()
-  set_source_files_properties(cuda/gemm/gemm.cu cuda/runtime/device_info.cpp PROPERTIES
-    COMPILE_DEFINITIONS TOKENYARD_HAS_SM90=$<TARGET_EXISTS:tokenyard_sm90>)
+  set_source_files_properties(cuda/gemm/gemm.cu cuda/gemm/stream/stream.cu
+    cuda/runtime/device_info.cpp PROPERTIES COMPILE_DEFINITIONS TOKENYARD_HAS_SM90=$<TARGET_EXISTS:tokenyard_sm90>)
   list(JOIN architectures "," architectures)
 else()
   target_sources(tokenyard PRIVATE cuda/runtime/absent.cpp)

@@ -12,6 +12,7 @@ namespace {
 constexpr int64_t kStreamedOnGpu = 2;
 constexpr int64_t kStreamedPackedOnGpu = 20;
 constexpr int64_t kStreamedPackedOnHopper = 4;
+constexpr int64_t kStreamedInWideTeams = 32;
 constexpr int64_t kStreamedOnCpu = 12;
 constexpr int64_t kStreamedBesideAmx = 5;
 constexpr int64_t kStreamedTransposedOnCpu = 8;
@@ -19,16 +20,27 @@ constexpr int64_t kStreamedTransposedOnCpu = 8;
 constexpr int64_t kMostStreamedSlots = 8192;
 /// Beyond this many slots an expert, many experts have several groups.
 constexpr int64_t kSlotsForTeams = 7;
-/// Hopper's packed GEMM has tiles of this many outputs, and does not split K.
-constexpr int64_t kPackedTileOutputs = 256;
+constexpr int64_t kSlotsForWideTeams = 2;
 
+/// Neither Hopper's packed GEMM nor its wide teams split K, and their tiles are alike.
 bool fills_hopper(const Layer& layer, const Machine& machine) {
   const auto is_packed_gemm = [&](const Linear& linear) {
     return choose_gemm(linear, layer.num_experts, 0, 0, machine).kernel == Kernel::kSm90PackedGemm;
   };
-  const int64_t tiles = ceil_div(std::min(layer.up.outputs(), layer.hidden()), kPackedTileOutputs);
+  const int64_t tiles = ceil_div(std::min(layer.up.outputs(), layer.hidden()), kWideTeamOutputs);
   return is_packed_gemm(layer.up) && is_packed_gemm(layer.down) &&
          2 * tiles * layer.num_experts >= machine.gpu.value_or(DeviceInfo{}).multiprocessors;
+}
+
+bool suits_wide_teams(const Layer& layer, const Machine& machine) {
+  return layer.up.lora.a.rows + layer.down.lora.a.rows == 0 && fills_hopper(layer, machine);
+}
+
+int32_t choose_team(const Layer& layer, int64_t num_slots, const Machine& machine) {
+  if (!machine.gpu || !has_fast_codes(layer.up) || !has_fast_codes(layer.down)) return 1;
+  if (num_slots >= kSlotsForWideTeams * layer.num_experts && suits_wide_teams(layer, machine))
+    return kWideTeamGroups;
+  return num_slots > kSlotsForTeams * layer.num_experts ? kTeamGroups : 1;
 }
 
 int64_t streamed_per_expert(const Layer& layer, const Machine& machine) {
@@ -38,12 +50,14 @@ int64_t streamed_per_expert(const Layer& layer, const Machine& machine) {
   }
   const auto is_slow = [](const Linear& of) { return of.packed.is_present && !has_fast_codes(of); };
   if (layer.packed_values() == 0 || is_slow(layer.up) || is_slow(layer.down)) return kStreamedOnGpu;
+  if (suits_wide_teams(layer, machine)) return kStreamedInWideTeams;
   return fills_hopper(layer, machine) ? kStreamedPackedOnHopper : kStreamedPackedOnGpu;
 }
 
 Product stream_kernel(const Linear& linear, const ConstMatrix& in, int64_t width, int32_t team,
                       const Machine& machine) {
   if (!machine.gpu) return {Kernel::kCpuStream};
+  if (team == kWideTeamGroups) return {Kernel::kWideTeamStream};
   if (!is_aligned(in)) return {Kernel::kPlainStream, "its inputs are not aligned to 16 bytes"};
   if (has_fast_codes(linear)) return {team > 1 ? Kernel::kTeamStream : Kernel::kPackedStream};
   if (linear.packed.is_present)
@@ -69,9 +83,7 @@ bool prefers_torch(const Layer& layer, const Machine& machine) {
 }  // namespace
 
 Choice choose_stream(const Layer& layer, const Batch& batch, const Machine& machine) {
-  const bool has_teams = machine.gpu && has_fast_codes(layer.up) && has_fast_codes(layer.down) &&
-                         batch.num_slots() > kSlotsForTeams * layer.num_experts;
-  const int32_t team = has_teams ? kTeamGroups : 1;
+  const int32_t team = choose_team(layer, batch.num_slots(), machine);
   const ConstMatrix activated(nullptr, layer.dtype(), 0, layer.width());
   return {.path = Path::kStream,
           .obstacle = {},
@@ -120,6 +132,7 @@ std::string_view name_of(Kernel kernel) {
       "plain stream kernel",
       "packed stream kernel",
       "team stream kernel",
+      "wide-team stream kernel",
       "reordering kernel"};
   static_assert(!kNames.back().empty());
   return kNames.at(static_cast<size_t>(kernel));

@@ -21,6 +21,7 @@ enum class Kernel : uint8_t {
   kPlainStream,
   kPackedStream,
   kTeamStream,
+  kWideTeamStream,
   kReorder,
 };
 

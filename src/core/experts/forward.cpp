@@ -10,13 +10,27 @@ class StreamForward {
   StreamForward(Arena& arena, const LayerCall& call) : call_(call) {
     const Layer& layer = call.layer;
     const int64_t slots = call.batch.num_slots();
+    const int32_t team = call.choice.team;
+    const int64_t groups = most_groups(slots, layer.num_experts, team);
+    const bool is_wide = team == kWideTeamGroups;
+    const auto inputs = [&](int64_t count, int64_t cols) {
+      Matrix padded =
+          arena.matrix(layer.dtype(), count, round_up(cols, is_wide ? TeamOrder::kSize : 1));
+      padded.cols = cols;
+      return padded;
+    };
     rows_ = arena.take<int32_t>(slots);
     counts_ = arena.take<int32_t>(layer.num_experts);
-    groups_ = arena.take<SlotGroup>(most_groups(slots, layer.num_experts, call.choice.team));
-    activated_ = arena.matrix(layer.dtype(), slots, layer.width());
+    groups_ = arena.take<SlotGroup>(groups);
+    activated_ = inputs(slots, layer.width());
     results_ = arena.matrix(layer.dtype(), slots, layer.hidden());
     low_up_ = arena.take<float>(slots * layer.up.lora.a.rows);
     low_down_ = arena.take<float>(slots * layer.down.lora.a.rows);
+    if (!is_wide) return;
+    wide_ = {inputs(call.batch.x.rows, layer.hidden()),
+             {layer.down.packed.codes_per_byte},
+             arena.take<uint32_t>(2),
+             arena.take<uint32_t>(groups / team)};
   }
 
   void run(const ForwardArguments& given) const {
@@ -35,6 +49,7 @@ class StreamForward {
                        .groups = groups_,
                        .team = choice.team,
                        .counts = counts_,
+                       .wide = wide_,
                        .low = low_up_};
     StreamJob down = up;
     down.in = activated_;
@@ -67,6 +82,7 @@ class StreamForward {
   /// Each product has its own, as the second may start before the first has ended.
   float* low_up_;
   float* low_down_;
+  WideTeamScratch wide_;
 };
 
 class GemmForward {

@@ -17,10 +17,6 @@ struct Widen {
   }
 };
 
-__device__ __forceinline__ uint32_t word_of(const uint4& vector, int i) {
-  return i == 0 ? vector.x : i == 1 ? vector.y : i == 2 ? vector.z : vector.w;
-}
-
 template <class Format>
 struct RunCodes {
   static constexpr int kVectors = Format::kRunBytes / kVectorBytes;
@@ -57,8 +53,7 @@ class RunDequantizer {
   __device__ __forceinline__ static uint32_t in_floats(uint32_t pair, float low, float high) {
     if (Own::kShift > 0)
       pair = multiply_add_pairs<Exact>(pair, power_of_two_pair<Exact>(Own::kShift), kSignBits);
-    return narrow_pair<T>(widen(Exact{static_cast<uint16_t>(pair)}) * low,
-                          widen(Exact{static_cast<uint16_t>(pair >> 16)}) * high);
+    return narrow_pair<T>(half_of<Exact>(pair, 0) * low, half_of<Exact>(pair, 1) * high);
   }
 
   /// The whole warp must call this. It calls visit(dequantize) once. dequantize(i, codes, take)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/formats/packed.h"
+#include "cuda/common/words.cuh"
 #include "cuda/formats/pairs.cuh"
 
 namespace tokenyard::detail::cuda {
@@ -62,7 +63,7 @@ class PendingScales {
       if constexpr (sizeof(element) == 1) {
         with([](uint32_t bits) { return byte_scale<Format>(bits); });
       } else if (sizeof(element) == 2 && dtype == DType::kFloat16) {
-        with([](uint32_t bits) { return widen(Half{static_cast<uint16_t>(bits)}); });
+        with([](uint32_t bits) { return half_of<Half>(bits, 0); });
       } else {
         with([](uint32_t bits) { return float_from_bits(bits << kShift); });
       }
@@ -106,8 +107,7 @@ class PendingScales {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         out[i / 2] = narrow_pair<T>(whole(i / 2 * 2), whole(i / 2 * 2 + 1));
-        faults |=
-            bits_of_float(widen(T{static_cast<uint16_t>(out[i / 2] >> i % 2 * 16)}) - whole(i));
+        faults |= bits_of_float(half_of<T>(out[i / 2], i % 2) - whole(i));
       }
       return faults == 0;
     }

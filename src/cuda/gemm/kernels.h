@@ -22,5 +22,7 @@ template <class T>
 void dense_stream(const Cuda& device, const StreamJob& job, Kernel kernel);
 template <class T, class Format>
 void packed_stream(const Cuda& device, const StreamJob& job, Kernel kernel);
+template <class T, class Format>
+void wide_team_stream(const Cuda& device, const StreamJob& job, Kernel kernel);
 
 }  // namespace tokenyard::detail::cuda

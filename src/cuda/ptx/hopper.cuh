@@ -115,6 +115,17 @@ __device__ __forceinline__ bool elect() {
   return is_elected != 0;
 }
 
+/// This adds to a counter in global memory, after all writes that this thread has seen.
+__device__ __forceinline__ void publish(uint32_t* counter, uint32_t amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+/// This waits until that much has been published.
+__device__ __forceinline__ void await_published(const uint32_t* counter, uint32_t amount) {
+  for (uint32_t seen = 0; seen < amount;)
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+}
+
 /// This gives 0 if not `wanted`. A branch round the load would cost registers.
 __device__ __forceinline__ int32_t load_shared_if(bool wanted, SharedAddress address) {
   int32_t value = 0;

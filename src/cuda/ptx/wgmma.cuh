@@ -104,6 +104,10 @@ __device__ __forceinline__ void wgmma_wait(float (&d)[128]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" : TOKENYARD_F64(0), TOKENYARD_F64(64)::"memory");
 }
 
+__device__ __forceinline__ void wgmma_wait(float (&d)[64]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : TOKENYARD_F64(0)::"memory");
+}
+
 __device__ __forceinline__ void wgmma_wait(float (&both)[2][64]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll

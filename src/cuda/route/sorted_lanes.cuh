@@ -4,6 +4,7 @@
 
 #include "core/route/job.h"
 #include "cuda/common/tuning.h"
+#include "cuda/common/words.cuh"
 #include "cuda/ptx/intrinsics.cuh"
 
 namespace tokenyard::detail::cuda {
@@ -94,8 +95,6 @@ class SortedLanes {
   }
 
  private:
-  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
-
   __device__ static void order(uint32_t& high, uint32_t& low) {
     const uint32_t least = lesser(high, low);
     high = greater(high, low);

@@ -4,6 +4,7 @@
 
 #include "core/route/job.h"
 #include "cuda/common/tuning.h"
+#include "cuda/common/words.cuh"
 #include "cuda/ptx/intrinsics.cuh"
 
 namespace tokenyard::detail::cuda {
@@ -87,7 +88,6 @@ class Tournament {
 
   /// A gap after every 32 keys puts a column's keys in different banks.
   TOKENYARD_INLINE static int cell(int expert) { return expert + (expert >> 5); }
-  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
   __device__ static Entry best_of_warp(uint32_t key, uint32_t expert) {
     const uint32_t best = warp_max(key);

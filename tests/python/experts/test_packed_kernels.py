@@ -26,7 +26,7 @@ def assert_right(ids, stacks, tensors, activation=None):
     assert_layer_close(layer(ty, ids, stacks, activation)(*tensors), expected)
 
 
-@pytest.mark.parametrize(("experts", "tokens"), [(8, 40), (MANY, 900), (5, 700)])
+@pytest.mark.parametrize(("experts", "tokens"), [(8, 40), (MANY, 160), (MANY, 900), (5, 700)])
 @pytest.mark.parametrize("layout", ["halves", "interleaved", "ungated"])
 @pytest.mark.parametrize(
     ("format", "block", "dtype", "hidden", "width"),
@@ -43,7 +43,9 @@ def test_sizes_and_layouts(experts, tokens, layout, format, block, dtype, hidden
     sizes = dict(hidden=hidden, width=width, gated=layout != "ungated")
     ids, stacks, tensors = packed_problem(format, tokens, dtype, block, experts=experts, **sizes)
     activation = Activation("silu", layout, alpha=1.702, up_offset=1.0)
-    kernel = "team stream" if tokens == 40 else gemm()
+    kernel = {40: "team stream", 160: "packed stream"}.get(tokens, gemm())
+    if tokens == 160 and gemm() != "portable":
+        kernel = "wide-team stream"
     assert f"down: {kernel}" in ty.explain(tensors[0], ids, tensors[1], *stacks, activation)
     assert_right(ids, stacks, tensors, activation)
     ours, twin = (layer(module, ids, stacks, activation) for module in (ty, reference))
@@ -130,10 +132,20 @@ def test_the_team_kernel_reads_the_values_of_dequantize(format, dtype):
     assert torch.equal(y.T, w_down.dequantize(dtype)[0])
 
 
+@pytest.mark.parametrize("formats", [("int4", "fp8"), ("fp8", "mxfp4")])
+def test_teams_take_mixed_formats(formats):
+    ids, stacks, tensors = packed_problem("fp8", 400, hidden=352, width=160, experts=MANY)
+    pairs = zip(stacks, formats, strict=True)
+    assert_right(ids, [ty.quantize(w.dequantize(BF16), format) for w, format in pairs], tensors)
+
+
+@pytest.mark.parametrize("tokens", [400, 1000])
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_token_depends_on_neither_its_place_nor_its_neighbours(format):
-    _, stacks, (x, weights, *_) = packed_problem(format, 700, hidden=416, width=160, experts=MANY)
-    ids, kept = random_ids(700, 9, 3), torch.randperm(700)[:590]
+def test_a_token_depends_on_neither_its_place_nor_its_neighbours(format, tokens):
+    _, stacks, (x, weights, *_) = packed_problem(
+        format, tokens, hidden=416, width=160, experts=MANY
+    )
+    ids, kept = random_ids(tokens, 9, 3), torch.randperm(tokens)[110:]
     x[::7] = torch.nan
     whole = ty.expert_mlp(x, ids, weights, *stacks)
     part = ty.expert_mlp(x[kept], ids[kept], weights[kept], *stacks)

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "cuda/common/words.cuh"
 #include "cuda/gemm/portable/warp_tile.cuh"
 #include "cuda/gemm/quick_math.cuh"
 #include "cuda/gemm/span.cuh"
@@ -89,8 +90,6 @@ class SubtileEpilogue {
   }
 
  private:
-  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
-
   [[nodiscard]] __device__ Span<T> accumulators(int row, int col) const {
     Span<T> span;
     constexpr int kPerLoad = kPerVector<Sum<T>>;

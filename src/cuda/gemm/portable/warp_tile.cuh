@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/gemm/schedule.h"
+#include "cuda/common/words.cuh"
 #include "cuda/gemm/portable/stage.cuh"
 
 namespace tokenyard::detail::cuda::portable {
@@ -138,8 +139,6 @@ class WarpTile {
   }
 
  private:
-  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
-
   __device__ static const T* pointer(int offset) {
     return reinterpret_cast<const T*>(shared_memory<char>() + offset);
   }

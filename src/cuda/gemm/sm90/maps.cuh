@@ -12,12 +12,13 @@
 
 namespace tokenyard::detail::cuda::sm90 {
 
-/// TMA copies this much at a time. A row has 64 or 128 bytes, and is swizzled in shared memory.
+/// TMA copies this much at a time. A row has 64 or 128 bytes.
 struct BoxShape {
   uint32_t rows = kBox;
   uint32_t row_bytes = kRowBytes;
   /// The box's rows lie this far apart in the matrix.
   uint32_t row_step = 1;
+  bool is_swizzled = true;
 };
 
 /// This describes `parts` matrices like `first`, of bytes or 16-bit values. An absent matrix gets
@@ -45,12 +46,13 @@ inline CUtensorMap map_of(const ConstMatrix& first, BoxShape box = {}, int64_t p
                            wide(size * (parts > 1 ? part_stride : first.stride))};
   const std::array<cuuint32_t, 3> extents{box.row_bytes / size, box.rows * box.row_step, 1};
   const std::array<cuuint32_t, 3> steps{1, box.row_step, 1};
-  const CUresult status =
-      encode(&map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
-             const_cast<void*>(first.data), sizes.data(), strides.data(), extents.data(),
-             steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             box.row_bytes == kRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto swizzle =
+      box.row_bytes == kRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  const CUresult status = encode(
+      &map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
+      const_cast<void*>(first.data), sizes.data(), strides.data(), extents.data(), steps.data(),
+      CU_TENSOR_MAP_INTERLEAVE_NONE, box.is_swizzled ? swizzle : CU_TENSOR_MAP_SWIZZLE_NONE,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("tokenyard: CUDA could not describe a matrix to TMA: error " +
                              std::to_string(status));

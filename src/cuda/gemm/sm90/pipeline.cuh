@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "cuda/common/tuning.h"
+#include "cuda/common/words.cuh"
 #include "cuda/gemm/tile_order.h"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -18,8 +18,6 @@ constexpr int kConsumerWarps = 8;
 constexpr int kBox = 64;
 constexpr int kRowBytes = 128;
 constexpr int kBoxBytes = kBox * kRowBytes;
-
-__device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
 /// This gives lane 0's value. The compiler then knows that all lanes agree, and keeps the value in
 /// a uniform register.
@@ -36,11 +34,6 @@ __device__ __forceinline__ uint32_t swizzled(int row, int vector) {
 template <class Value>
 __device__ __forceinline__ Value& shared_at(SharedAddress address) {
   return *static_cast<Value*>(__cvta_shared_to_generic(address));
-}
-
-template <class T>
-__device__ __forceinline__ float half_of(uint32_t word, int half) {
-  return widen(T{static_cast<uint16_t>(word >> half * 16)});
 }
 
 /// This calls visit(index) with an index below kEnd as a constant, as registers need one.

@@ -53,12 +53,19 @@ __global__ void __launch_bounds__(kLowRankThreads) low_rank_kernel(StreamJob job
 
 void backend::stream(const Cuda& device, const StreamJob& job, Kernel kernel) {
   using namespace cuda;
-  if (job.is_first && lists_groups(job)) {
+  if (job.is_first && lists_groups(job) && kernel != Kernel::kWideTeamStream) {
     const int64_t threads = lesser<int64_t>(round_up(job.num_slots(), kWarp), kGroupingThreads);
     launch<group_kernel>(device, 1, static_cast<int>(threads), job);
   }
   launch<low_rank_kernel>(device, job.num_slots() * job.linear.lora.a.rows, kLowRankThreads, job);
   visit_float(job.in.dtype, [&]<class T>(T) {
+    if constexpr (TOKENYARD_HAS_SM90 && sizeof(T) == 2) {
+      if (kernel == Kernel::kWideTeamStream) {
+        return visit_format(job.linear.packed.format, [&]<class Format>(Format) {
+          wide_team_stream<T, Format>(device, job, kernel);
+        });
+      }
+    }
     if constexpr (sizeof(T) == 2) {
       if (kernel == Kernel::kPackedStream || kernel == Kernel::kTeamStream) {
         return visit_format(job.linear.packed.format, [&]<class Format>(Format) {

@@ -124,8 +124,7 @@ class WarpEpilogue {
       stores.send(Target<T>::out(maps_, job_), {tile.col + p * kBox, rows.first, 0}, rows.end,
                   [&](SharedAddress to) { result.store(to); });
     }
-    if (job_.pre.data != nullptr)
-      stores.hold(tile, rows.first, [&](int i) { return accumulators[i]; });
+    stores.hold(tile, rows.first, [&](int i) { return accumulators[i]; });
   }
 
   /// Runs 0 to 7 are 32 columns each, with any ups 128 further on. Runs 8 to 11 are interleaved: a
@@ -148,7 +147,7 @@ class WarpEpilogue {
 #pragma unroll
     for (int w = 0; w < 16; ++w) {
       uint32_t& word = subtile.fragments[w / 4].words[w % 4];
-      word = __byte_perm(shuffle(word, source), shuffle(word, source + 1), halves);
+      word = permute_bytes(shuffle(word, source), shuffle(word, source + 1), halves);
     }
   }
 

@@ -70,8 +70,8 @@ struct PreFragments {
 #pragma unroll
     for (int w = 0; w < 4; ++w) {
       const uint2 pairs = at(j, w);
-      gate.words[w] = __byte_perm(pairs.x, pairs.y, 0x5410);
-      up.words[w] = __byte_perm(pairs.x, pairs.y, 0x7632);
+      gate.words[w] = permute_bytes(pairs.x, pairs.y, 0x5410);
+      up.words[w] = permute_bytes(pairs.x, pairs.y, 0x7632);
     }
   }
 
@@ -82,8 +82,8 @@ struct PreFragments {
     }
 #pragma unroll
     for (int w = 0; w < 4; ++w) {
-      at(j, w) = {__byte_perm(gate.words[w], up.words[w], 0x5410),
-                  __byte_perm(gate.words[w], up.words[w], 0x7632)};
+      at(j, w) = {permute_bytes(gate.words[w], up.words[w], 0x5410),
+                  permute_bytes(gate.words[w], up.words[w], 0x7632)};
     }
   }
 

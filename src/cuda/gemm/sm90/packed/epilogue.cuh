@@ -189,8 +189,8 @@ class WarpEpilogue {
       Pre result = *this;
 #pragma unroll
       for (int p = 0; p < 2 && layout == Layout::kInterleaved; ++p) {
-        result.runs[0].pairs[p] = __byte_perm(runs[0].pairs[p], runs[1].pairs[p], 0x5410);
-        result.runs[1].pairs[p] = __byte_perm(runs[0].pairs[p], runs[1].pairs[p], 0x7632);
+        result.runs[0].pairs[p] = permute_bytes(runs[0].pairs[p], runs[1].pairs[p], 0x5410);
+        result.runs[1].pairs[p] = permute_bytes(runs[0].pairs[p], runs[1].pairs[p], 0x7632);
       }
       return result;
     }

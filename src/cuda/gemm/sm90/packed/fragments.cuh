@@ -110,7 +110,7 @@ __device__ __forceinline__ Fragments load_low_rank(const typename C::State& stat
                                    swizzled(row, output % kBox / 8) + output % 8 * 2);
       };
       const int row = 16 * k + 8 * h + lane() % 4 * 2;
-      return __byte_perm(two_outputs(row), two_outputs(row + 1), i % 2 == 0 ? 0x5410 : 0x7632);
+      return permute_bytes(two_outputs(row), two_outputs(row + 1), i % 2 == 0 ? 0x5410 : 0x7632);
     });
   } else {
     const uint4 words[] = {

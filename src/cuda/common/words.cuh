@@ -1,0 +1,20 @@
+// These pick a lane out of its warp, and values out of words.
+#pragma once
+
+#include "cuda/common/tuning.h"
+#include "cuda/ptx/intrinsics.cuh"
+
+namespace tokenyard::detail::cuda {
+
+__device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+
+__device__ __forceinline__ uint32_t word_of(const uint4& vector, int i) {
+  return i == 0 ? vector.x : i == 1 ? vector.y : i == 2 ? vector.z : vector.w;
+}
+
+template <class T>
+__device__ __forceinline__ float half_of(uint32_t word, int half) {
+  return widen(T{static_cast<uint16_t>(word >> half * 16)});
+}
+
+}  // namespace tokenyard::detail::cuda
