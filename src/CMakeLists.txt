@@ -29,6 +29,7 @@ add_instances(kernel_sources portable/kernel.cuh portable_gemm GemmJob BFloat16 
 add_instances(kernel_sources stream/kernel.cuh dense_stream StreamJob BFloat16 Half float)
 add_instances(kernel_sources stream/kernel.cuh packed_stream StreamJob ${packed_instances})
 add_instances(sm90_sources sm90/dense/kernel.cuh sm90_gemm GemmJob BFloat16 Half)
+add_instances(sm90_sources sm90/fp8_gemm.cuh sm90_fp8_gemm GemmJob BFloat16 Half)
 add_instances(sm90_sources sm90/packed/kernel.cuh sm90_packed_gemm GemmJob ${packed_instances})
 add_instances(sm90_sources sm90/stream/kernel.cuh wide_team_stream StreamJob ${packed_instances})
 set(kernel_sources ${kernel_sources} PARENT_SCOPE)

@@ -36,9 +36,10 @@ def batch(tokens, skew):
 class Case:
     """One form of the layer, with some batches and what an idle GPU makes of them."""
 
-    def __init__(self, tokens, format=None, trains=False, rank=0):
+    def __init__(self, tokens, format=None, trains=False, rank=0, allow_fp8=False):
         self.name = f"{tokens} tokens, {format or 'bfloat16'}, rank {rank}, training {trains}"
-        self.stacks, self.trains = stacks(format), trains
+        self.name += ", FP8 products" * allow_fp8
+        self.stacks, self.trains, self.allow_fp8 = stacks(format), trains, allow_fp8
         sizes = (rank, HIDDEN), (2 * WIDTH, rank), (rank, WIDTH), (HIDDEN, rank)
         self.factors = [torch.randn(EXPERTS, *size) / 30 for size in sizes if rank]
         self.batches = [batch(tokens, skew) for skew in (0, 1, 30)]
@@ -49,7 +50,15 @@ class Case:
             dict(lora_up=ty.LoRA(*factors[:2]), lora_down=ty.LoRA(*factors[2:])) if factors else {}
         )
         return ty.expert_mlp(
-            x, ids, weights, w_up, w_down, ty.Activation(limit=1.0), add=x, **loras
+            x,
+            ids,
+            weights,
+            w_up,
+            w_down,
+            ty.Activation(limit=1.0),
+            add=x,
+            allow_fp8=self.allow_fp8,
+            **loras,
         )
 
     def run(self, x, ids, weights):
@@ -74,6 +83,8 @@ def all_cases():
         Case(600, trains=True),
         *(Case(tokens, "int4", rank=8) for tokens in (3, 100)),
         Case(700, "int4", trains=True, rank=8),
+        *(Case(2000, "fp8", trains=True, rank=rank, allow_fp8=True) for rank in (0, 8)),
+        Case(1500, "fp8", allow_fp8=True),
         *(Case(2000, format, trains=True) for format in FORMATS),
         *(Case(tokens, format) for format in FORMATS for tokens in (1, 7, 40, 300, 1500)),
     ]

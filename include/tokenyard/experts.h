@@ -42,6 +42,9 @@ struct Experts {
   ExpertLinear up;    ///< H to 2I, or to I if ungated
   ExpertLinear down;  ///< I to H
   Activation activation = {};
+  /// This lets Hopper round 16-bit rows to FP8 where both weights are FP8, which adds about 4% of
+  /// error. With a plan it then always does, and with ids wherever that is quicker.
+  bool allow_fp8 = false;
 };
 
 struct ExpertMlpOptions {

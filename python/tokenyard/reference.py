@@ -225,11 +225,16 @@ def _per_value(per_block: Tensor, block: Block, shape: torch.Size) -> Tensor:
     return per_block[:, down // block[0]][:, :, across // block[1]]
 
 
+def _factors(weight: QuantizedWeight) -> Tensor:
+    scales = weight.scales
+    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+
+
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     """See `tokenyard.QuantizedWeight.dequantize`."""
     if weight._is_transposed:
         return dequantize(cast(QuantizedWeight, weight.mT), dtype).mT
-    codes, scales = weight.codes, weight.scales
+    codes = weight.codes
     if weight.format != "fp8":
         codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
     values = codes.float()
@@ -237,9 +242,7 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         values = values.new_tensor(_E2M1 + [-size for size in _E2M1])[codes.long()]
     if weight.format == "int4":
         values -= 8 if weight.zeros is None else _per_value(weight.zeros, weight.block, codes.shape)
-    if scales.dtype == torch.uint8:
-        scales = scales.view(torch.float8_e8m0fnu)
-    return (values * _per_value(scales.float(), weight.block, codes.shape)).to(dtype)
+    return (values * _per_value(_factors(weight), weight.block, codes.shape)).to(dtype)
 
 
 def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) -> QuantizedWeight:
@@ -307,6 +310,41 @@ def _adapted(weight: Tensor, lora: LoRA | None, dtype: torch.dtype) -> Tensor:
     return (wide + lora.scale * lora.b.to(wide.dtype) @ lora.a.to(wide.dtype)).to(base.dtype)
 
 
+def _through_fp8(rows: Tensor) -> Tensor:
+    """Rounds each 128 values of a row to e4m3, with the scale that fits their largest."""
+    blocks = functional.pad(rows, (0, -rows.shape[1] % 128)).unflatten(1, (-1, 128))
+    scales = (blocks.abs().amax(2, keepdim=True) / 448).clamp(min=torch.finfo(torch.float32).tiny)
+    codes = (blocks / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return (codes.to(rows.dtype) * scales).flatten(1)[:, : rows.shape[1]]
+
+
+def _linear(
+    rows: Tensor, weight: Tensor, plan: Plan, bias: Tensor | None, lora: LoRA | None
+) -> Tensor:
+    return grouped_linear(rows, _adapted(weight, lora, rows.dtype), plan, bias)
+
+
+def _fp8_linear(
+    rows: Tensor, weight: Tensor, plan: Plan, bias: Tensor | None, lora: LoRA | None
+) -> Tensor:
+    """The weight meets rounded rows and rounded gradients. The bias and the adapter do not."""
+    packed, wide = cast(QuantizedWeight, weight), _widen(rows)
+    exact = dequantize(packed, wide.dtype)
+    product = grouped_linear(_through_fp8(wide.detach()) + (wide - wide.detach()), exact, plan)
+    folded = wide.new_ones(())
+    if packed.block[0] < min(128, exact.shape[1]) and packed.scales.shape[2] == 1:
+        # Scales for whole rows of the weight join the gradients before those are rounded.
+        experts = torch.arange(len(rows), device=rows.device).int()
+        experts = torch.bucketize(experts, plan.offsets[1:-1], right=True)
+        folded = _per_value(_factors(packed), packed.block, exact[..., :1].shape)[experts, :, 0]
+    if product.requires_grad:
+        product.register_hook(lambda g: _through_fp8(g * folded) / folded.where(folded != 0, 1))
+    rest = _linear(
+        wide, torch.zeros_like(exact), plan, None if bias is None else _widen(bias), lora
+    )
+    return (product + rest).to(rows.dtype)
+
+
 def expert_mlp(
     x: Tensor,
     routing: Tensor | Plan,
@@ -320,14 +358,13 @@ def expert_mlp(
     add: Tensor | None = None,
     lora_up: LoRA | None = None,
     lora_down: LoRA | None = None,
+    allow_fp8: bool = False,
 ) -> Tensor:
-    """See `tokenyard.expert_mlp`."""
-    w_up, w_down = _adapted(w_up, lora_up, x.dtype), _adapted(w_down, lora_down, x.dtype)
+    """See `tokenyard.expert_mlp`. With `allow_fp8`, two FP8 weights meet FP8 rows on any device."""
+    are_fp8 = all(isinstance(w, QuantizedWeight) and w.format == "fp8" for w in (w_up, w_down))
+    linear = _fp8_linear if allow_fp8 and are_fp8 else _linear
     planned = routing if isinstance(routing, Plan) else plan(routing, len(w_up))
-    pre = grouped_linear(dispatch(x, planned), w_up, planned, b_up)
+    pre = linear(dispatch(x, planned), w_up, planned, b_up, lora_up)
     rows = activate(pre, activation) if isinstance(activation, Activation) else activation(pre)
-    return (
-        combine(grouped_linear(rows, w_down, planned, b_down), planned, weights, add=add)
-        .view(x.shape)
-        .to(x.dtype)
-    )
+    rows = linear(rows, w_down, planned, b_down, lora_down)
+    return combine(rows, planned, weights, add=add).view(x.shape).to(x.dtype)

@@ -81,13 +81,14 @@ struct LayerArguments {
   LinearArguments down;
   ActivationArguments activation;
   bool allow_tf32 = false;
+  bool allow_fp8 = false;
 
   void visit(auto&& field) {
     field("x", x), field("weights", weights), field("add", add), field("ids", ids),
         plan.visit(field);
     up.visit([&](Name name, auto& value) { field(name, value, "up_"); });
     down.visit([&](Name name, auto& value) { field(name, value, "down_"); });
-    activation.visit(field), field("allow_tf32", allow_tf32);
+    activation.visit(field), field("allow_tf32", allow_tf32), field("allow_fp8", allow_fp8);
   }
 };
 

@@ -99,7 +99,7 @@ class LayerViews {
     experts_ = {given_.up.weight.size(0),
                 linear_of(call, "w_up", given_.up, x.dtype, given_.allow_tf32),
                 linear_of(call, "w_down", given_.down, x.dtype, given_.allow_tf32),
-                given_.activation.view()};
+                given_.activation.view(), given_.allow_fp8};
     if (trains && given_.ids && !given_.plan.sources) {
       const auto [rows, sources, counts, offsets, demand] =
           plan_ids(call, *given_.ids, call.integers("routing", *given_.ids), experts_.count, {});
@@ -156,6 +156,8 @@ std::tuple<std::string> explain(LayerArguments& given, std::optional<ScalarType>
     layer.backward(layer.call.empty(shape_of(given.x), dtype_of(given.x)).matrix, saved.matrix,
                    wanted);
   }
+  if (const Name obstacle = layer.choice().fp8_obstacle; !obstacle.empty())
+    log += detail::message("FP8 products are ruled out", obstacle);
   const Name obstacle = layer.choice().obstacle;
   return (obstacle.empty() ? "The layer streams its weights."
                            : "The layer runs GEMMs, as " + std::string(obstacle) + ".") +

@@ -46,19 +46,21 @@ class Layer(NamedTuple):
     add: Tensor | None = None
     ids: Tensor | None = None
     plan: Plan | None = None
+    allow_fp8: bool = False
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         return self.x, self.weights, self.add, *self.up.tensors(), *self.down.tensors()
 
     def flat(self) -> tuple[Any, ...]:
         """With a function for an activation, the operators are given SwiGLU, and do not use it."""
-        x, weights, up, down, activation, add, ids, plan = self
+        x, weights, up, down, activation, add, ids, plan, allow_fp8 = self
         return (
             *(x, weights, add, ids, *flat_plan(plan)),
             *up.flat("expert_mlp: w_up", "lora_up"),
             *down.flat("expert_mlp: w_down", "lora_down"),
             *codes(activation if isinstance(activation, Activation) else SWIGLU),
             allows_tf32(x),
+            checks.boolean("expert_mlp", "allow_fp8", allow_fp8),
         )
 
     def to(self, dtype: torch.dtype | None) -> "Layer":

@@ -109,6 +109,7 @@ def expert_mlp(
     add: Tensor | None = None,
     lora_up: LoRA | None = None,
     lora_down: LoRA | None = None,
+    allow_fp8: bool = False,
 ) -> Tensor:
     """Runs the expert layer: `y[t] = sum_j weights[t, j] * down_e(activation(up_e(x[t])))`.
 
@@ -129,6 +130,8 @@ def expert_mlp(
         add: optional floats shaped like x, such as a shared expert's output, which join the sum.
         lora_up: an optional `LoRA` of `w_up`.
         lora_down: likewise, of `w_down`.
+        allow_fp8: lets Hopper round 16-bit tokens and gradients to FP8 where both weights are FP8.
+            That is quicker, and adds about 4% of error. Elsewhere it changes nothing.
 
     Returns:
         x's shape and dtype. Under autocast the matrix products run in the autocast dtype.
@@ -139,7 +142,7 @@ def expert_mlp(
     """
     ids, plan = (None, routing) if isinstance(routing, Plan) else (routing, None)
     up, down = Linear(w_up, b_up, lora_up), Linear(w_down, b_down, lora_down)
-    return run(Layer(x, weights, up, down, activation, add, ids, plan))
+    return run(Layer(x, weights, up, down, activation, add, ids, plan, allow_fp8))
 
 
 def explain(
@@ -155,6 +158,7 @@ def explain(
     add: Tensor | None = None,
     lora_up: LoRA | None = None,
     lora_down: LoRA | None = None,
+    allow_fp8: bool = False,
 ) -> str:
     """Says what `expert_mlp` would launch for these arguments, and why not a quicker kernel.
 
@@ -168,12 +172,13 @@ def explain(
     """
     ids, plan = (None, routing) if isinstance(routing, Plan) else (routing, None)
     up, down = Linear(w_up, b_up, lora_up), Linear(w_down, b_down, lora_down)
-    layer = Layer(x, weights, up, down, activation, add, ids, plan)
+    layer = Layer(x, weights, up, down, activation, add, ids, plan, allow_fp8)
     layer.check_types()
     autocast = autocast_dtype(x)
     if reason := _why_unfused(layer, autocast):
         check_layer(layer)
         steps = ["plan"] * (plan is None) + ["dispatch", "up", "activation", "down", "combine"]
+        steps += ["FP8 products are ruled out: they need the fused layer"] * allow_fp8
         return "\n".join([f"The layer runs in separate steps, as {reason}.", *steps])
     flat, trains = layer.flat(), wants_grad(layer.tensors())
     wanted = fused.wanted_of(wants_grad((value,)) for value in flat)

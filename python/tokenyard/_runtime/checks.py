@@ -39,6 +39,12 @@ def integer(op: str, name: str, value: Any, low: int = 0, high: int = MAX_INDEX)
     return number
 
 
+def boolean(op: str, name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise wrong_type(op, name, value, "True or False")
+    return value
+
+
 def has_dimensions(value: object) -> bool:
     """True of any library's array. Older compilers cannot ask a number for an attribute."""
     return not isinstance(value, (int, float, str)) and getattr(value, "ndim", 0) > 0

@@ -115,6 +115,7 @@ def expert_mlp(
     priority: Priority = "token",
     lora_up: LoRA | None = None,
     lora_down: LoRA | None = None,
+    allow_fp8: bool = False,
 ) -> Tensor:
     """Runs `tokenyard.expert_mlp`, where rank r of `group` holds the r-th block of experts.
 
@@ -124,7 +125,7 @@ def expert_mlp(
     Args:
         x: this rank's tokens `[..., H]`. Their number may differ between ranks.
         expert_ids: `[..., k]` ids among all E experts. One outside `[0, E)` is skipped.
-        weights, activation, add: as in `tokenyard.expert_mlp`.
+        weights, activation, add, allow_fp8: as in `tokenyard.expert_mlp`.
         w_up, w_down, b_up, b_down, lora_up, lora_down: likewise, for this rank's
             `E / group.size()` experts.
         group: a `torch.distributed` process group, or a DeviceMesh of one dimension.
@@ -137,5 +138,5 @@ def expert_mlp(
         x's shape and dtype.
     """
     up, down = Linear(w_up, b_up, lora_up), Linear(w_down, b_down, lora_down)
-    layer = Layer(x, weights, up, down, activation, add, expert_ids)
+    layer = Layer(x, weights, up, down, activation, add, expert_ids, allow_fp8=allow_fp8)
     return run(layer, process_group(OP, group), capacity, priority)

@@ -53,6 +53,11 @@ def weight_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
+def allows_fp8(module: Any) -> bool:
+    """`patch` sets this."""
+    return bool(vars(module).get("tokenyard_allows_fp8"))
+
+
 def _options_we_lack() -> dict[str, Any]:
     decorator = sys.modules["transformers.integrations.moe"].use_experts_implementation
     if decorator not in _other_options:
@@ -146,6 +151,7 @@ def _experts_forward(
             b_down=b_down,
             lora_up=lora_up,
             lora_down=lora_down,
+            allow_fp8=allows_fp8(self),
         )
     return out.to(hidden_states.dtype)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
 from tokenyard._experts.layer import expert_mlp
-from tokenyard.hf._forward import Adapter, adapter_of
+from tokenyard.hf._forward import Adapter, adapter_of, allows_fp8
 from tokenyard.hf._gates import plain_gate_of
 
 
@@ -28,6 +28,7 @@ class RoutedExperts(Llama4TextExperts):
             plain_gate_of(self),
             lora_up=adapter_of(adapters, "gate_up_proj", is_transposed=True),
             lora_down=adapter_of(adapters, "down_proj", is_transposed=True),
+            allow_fp8=allows_fp8(self),
         )
 
 

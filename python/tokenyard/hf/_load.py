@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tokenyard._formats.formats import FormatName, format_named
+from tokenyard._runtime import checks
 from tokenyard.hf import _schemes
 from tokenyard.hf._forward import register
 from tokenyard.hf._patch import patch
@@ -61,6 +62,7 @@ def load(
     *,
     quantize: FormatName | None = None,
     model_class: Any = None,
+    allow_fp8: bool = False,
     **from_pretrained_options: Any,
 ) -> Any:
     """Loads a transformers model that runs on tokenyard, and keeps its packed experts packed.
@@ -73,6 +75,7 @@ def load(
         name: a model on the Hugging Face hub, or a folder.
         quantize: "fp8", "mxfp4" or "int4" packs a dense checkpoint's experts as they are loaded.
         model_class: by default `AutoModelForCausalLM`.
+        allow_fp8: as in `expert_mlp`.
         from_pretrained_options: such as `dtype` and `device_map`.
     """
     register()
@@ -81,6 +84,7 @@ def load(
     from tokenyard.hf._quantizer import Request
 
     name, options = os.fspath(name), dict(from_pretrained_options)
+    checks.boolean(_OP, "allow_fp8", allow_fp8)
     if quantize is not None:
         format_named(_OP, quantize)
     for option, reason in _REFUSED_OPTIONS.items():
@@ -109,7 +113,7 @@ def load(
     published = _take_quantization(config)
     if published is None and quantize is None:
         loaded = model_class.from_pretrained(name, config=config, **options)
-        patch(loaded[0] if isinstance(loaded, tuple) else loaded)
+        patch(loaded[0] if isinstance(loaded, tuple) else loaded, allow_fp8=allow_fp8)
         return loaded
 
     is_packed = published is not None
@@ -159,4 +163,5 @@ def load(
         raise
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     model.name_or_path = model.config.name_or_path = name
+    patch(model, allow_fp8=allow_fp8)
     return loaded

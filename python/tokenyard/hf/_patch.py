@@ -58,17 +58,23 @@ def _switch(parent: Module, experts: Any) -> str:
     )
 
 
-def patch(model: torch.nn.Module) -> dict[str, str]:
+def patch(model: torch.nn.Module, *, allow_fp8: bool | None = None) -> dict[str, str]:
     """Switches a loaded model over to tokenyard, in place. Its state dict keeps its keys.
 
     PEFT's `target_parameters` adapters then run in factors, those that are added later too.
     Llama 4 runs only the experts that a token chose.
+
+    Args:
+        model: any module that holds transformers' experts.
+        allow_fp8: as in `expert_mlp`. None leaves it as it is, which at first is False.
 
     Returns:
         For each block of experts, by name: "fused", "unfused: why" or "untouched: why".
     """
     if not isinstance(model, Module):
         raise checks.wrong_type("hf.patch", "model", model, "a torch.nn.Module")
+    if allow_fp8 is not None:
+        checks.boolean("hf.patch", "allow_fp8", allow_fp8)
     register()
     report: dict[str, str] = {}
     modules = dict(model.named_modules())
@@ -79,6 +85,8 @@ def patch(model: torch.nn.Module) -> dict[str, str]:
             continue
         for experts in copies:
             report[name] = _switch(modules[name.rpartition(".")[0]], experts)
+            if allow_fp8 is not None:
+                vars(experts)["tokenyard_allows_fp8"] = allow_fp8
         for wrapper in [] if report[name].startswith("untouched") else wrappers:
             from tokenyard.hf import _peft
 

@@ -74,6 +74,7 @@ class MoE(torch.nn.Module, HoldsExperts):
         group: a process group, or a DeviceMesh of one dimension. Rank r then holds the r-th block
             of experts.
         router_dtype: the dtype that logits are computed in, under autocast too. None is x's.
+        allow_fp8: as in `expert_mlp`. It matters once `w_up` and `w_down` are FP8 weights.
         score, renormalize, groups, top_groups, group_top, scale: as in `route`.
 
     >>> layer = MoE(hidden=16, width=8, num_experts=4, k=2)
@@ -86,7 +87,9 @@ class MoE(torch.nn.Module, HoldsExperts):
     balance_bias: Tensor | None
     shared_up: Parameter | None
     shared_down: Parameter | None
-    router_dtype: torch.dtype | None = None  # Older pickles lack this.
+    # Older pickles lack these two.
+    router_dtype: torch.dtype | None = None
+    allow_fp8 = False
 
     def __init__(
         self,
@@ -109,6 +112,7 @@ class MoE(torch.nn.Module, HoldsExperts):
         group_top: int = 2,
         scale: float = 1.0,
         router_dtype: torch.dtype | None = None,
+        allow_fp8: bool = False,
     ) -> None:
         super().__init__()
         self.hidden = checks.integer(_OP, "hidden", hidden, 1)
@@ -118,6 +122,7 @@ class MoE(torch.nn.Module, HoldsExperts):
         group = None if group is None else process_group(_OP, group)
         checks.one_of(_OP, "router_dtype", router_dtype, (None, *FLOATS))
         self.router_dtype = router_dtype
+        self.allow_fp8 = checks.boolean(_OP, "allow_fp8", allow_fp8)
         self.activation, self.capacity_factor, self.group = activation, capacity_factor, group
         self._routing: dict[str, Any] = dict(
             score=score,
@@ -247,7 +252,8 @@ class MoE(torch.nn.Module, HoldsExperts):
             if group is not None:
                 report_failure(group, self.capacity_factor, experts[0])
             raise
-        layer = Layer(x, weights, Linear(experts[0]), Linear(experts[1]), self.activation, ids=ids)
+        up, down = Linear(experts[0]), Linear(experts[1])
+        layer = Layer(x, weights, up, down, self.activation, ids=ids, allow_fp8=self.allow_fp8)
         shared = self._shared(x)
         if group is not None:
             y = _expert_parallel.run(layer, group, capacity, "token", shared)

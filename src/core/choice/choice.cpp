@@ -111,6 +111,12 @@ Choice choose(const Layer& layer, const Batch& batch, const Machine& machine) {
                       : Choice{prefers_torch(layer, machine) ? Path::kTorchGemm : Path::kGemm,
                                obstacle, gemm(layer.up), gemm(layer.down)};
   choice.most_streamed_slots = most_slots;
+  if (layer.allows_fp8) {
+    choice.fp8_obstacle = fp8_obstacle(layer, machine);
+    if (choice.fp8_obstacle.empty() && choice.path == Path::kStream)
+      choice.fp8_obstacle = "they would be no quicker for so few slots";
+    if (choice.fp8_obstacle.empty()) choice.up = choice.down = {Kernel::kSm90Fp8Gemm};
+  }
   if (choice.up.kernel == Kernel::kSm90PackedGemm)
     choice.activation_order = order_for(layer.down, choice.down.kernel);
   return choice;
@@ -122,6 +128,7 @@ std::string_view name_of(Kernel kernel) {
       "CPU GEMM",
       "Hopper GEMM",
       "Hopper packed GEMM",
+      "Hopper FP8 GEMM",
       "portable GEMM",
       "narrow portable GEMM",
       "unaligned portable GEMM",
@@ -133,6 +140,7 @@ std::string_view name_of(Kernel kernel) {
       "packed stream kernel",
       "team stream kernel",
       "wide-team stream kernel",
+      "rounding kernel",
       "reordering kernel"};
   static_assert(!kNames.back().empty());
   return kNames.at(static_cast<size_t>(kernel));

@@ -65,6 +65,10 @@ struct Choice {
   int32_t team = 1;
   /// Hopper's packed GEMM writes the activations in the order in which it will read them.
   KOrder activation_order = {};
+  /// This is what rules out FP8 products, if they are allowed.
+  std::string_view fp8_obstacle = {};
+
+  [[nodiscard]] bool has_fp8_products() const { return up.kernel == Kernel::kSm90Fp8Gemm; }
 };
 
 Choice choose(const Layer& layer, const Batch& batch, const Machine& machine);
@@ -77,6 +81,9 @@ Product choose_gemm(const Linear& linear, int32_t num_experts, int64_t num_rows,
 /// This is the same choice once a job's other operands are known, whose alignment is the caller's.
 /// It does not look at the number of rows, so a token's bits do not depend on its batch.
 Product choose_gemm(const GemmJob& job, const Machine& machine);
+
+/// This is what keeps a layer's four products from running in FP8, if anything does.
+std::string_view fp8_obstacle(const Layer& layer, const Machine& machine);
 
 /// This says whether rows are made of aligned 16-byte vectors, and their stride fits 32 bits.
 bool is_aligned(const ConstMatrix& matrix, int64_t expert_stride = 0);

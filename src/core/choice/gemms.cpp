@@ -75,6 +75,25 @@ Product for_weight(const Linear& linear, int32_t num_experts, DType dtype, const
 
 }  // namespace
 
+std::string_view fp8_obstacle(const Layer& layer, const Machine& machine) {
+  if (const auto obstacle = sm90_obstacle(machine, layer.dtype()); !obstacle.empty())
+    return obstacle;
+  for (const Linear* linear : {&layer.up, &layer.down}) {
+    const Packed& packed = linear->packed;
+    if (!packed.is_present || packed.format != WeightFormat::kFp8) return "a weight is not FP8";
+    if (!packed.is_regular) return "a weight's rows or blocks of codes are not regular";
+    if (!has_block_scales(packed) && packed.scales.cols > 1)
+      return "a weight's scales are neither for whole rows nor for blocks of 128 x 128 or more";
+    if (!is_aligned(linear->bias)) return "a bias is not aligned to 16 bytes";
+    if (const auto obstacle = sm90_obstacle(*linear, layer.num_experts); !obstacle.empty())
+      return obstacle;
+  }
+  // The kernel has one scale for each 64 gates or ups, counted from the first of either.
+  const bool splits_blocks = layer.activation.layout == Activation::Layout::kHalves &&
+                             has_block_scales(layer.up.packed) && layer.up.packed.blocks_down > 1;
+  return splits_blocks && layer.width() % 64 != 0 ? "a block of scales spans gates and ups" : "";
+}
+
 bool is_aligned(const ConstMatrix& matrix, int64_t expert_stride) {
   if (matrix.stride > INT32_MAX / size_of(matrix.dtype)) return false;
   const auto lengths = static_cast<uintptr_t>(matrix.cols | matrix.stride | expert_stride);

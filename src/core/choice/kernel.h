@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "core/gemm/linear.h"
+#include "core/gemm/job.h"
 
 namespace tokenyard::detail {
 
@@ -11,6 +11,7 @@ enum class Kernel : uint8_t {
   kCpuGemm,
   kSm90Gemm,
   kSm90PackedGemm,
+  kSm90Fp8Gemm,
   kPortableGemm,
   kNarrowGemm,
   kUnalignedGemm,
@@ -22,6 +23,7 @@ enum class Kernel : uint8_t {
   kPackedStream,
   kTeamStream,
   kWideTeamStream,
+  kRound,
   kReorder,
 };
 
@@ -34,6 +36,12 @@ std::string_view name_of(Kernel kernel);
 inline KOrder order_for(const Linear& linear, Kernel kernel) {
   return {kernel == Kernel::kSm90PackedGemm && !linear.transposed ? linear.packed.codes_per_byte
                                                                   : 0};
+}
+
+/// So many of the activation's columns add up to one of a kernel's `dots`.
+inline int dot_columns(Kernel kernel) {
+  const bool is_transposed = kernel == Kernel::kSm90PackedGemm || kernel == Kernel::kSm90Fp8Gemm;
+  return is_transposed ? kPackedDotColumns : kDotColumns;
 }
 
 /// A launcher calls this for a form that it lacks, rather than leave its output unwritten.

@@ -22,7 +22,10 @@ class Backward {
     weighted_ = {shared, dtype, rows, layer.width()};
     grad_rows_ = {shared, dtype, rows, layer.hidden()};
     dots_ = arena.matrix(sum_dtype(dtype), rows, ceil_div(layer.width(), kPackedDotColumns));
-    tile_sums_ = gemms_.tile_sums(arena, greater(layer.up.outputs(), layer.hidden()));
+    const int64_t widest = greater(layer.up.outputs(), layer.hidden());
+    tile_sums_ = gemms_.tile_sums(arena, widest);
+    if (call.choice.has_fp8_products())
+      rounded_ = arena.matrix(DType::kByte, rows, RoundedRows::bytes_per_row(widest));
   }
 
   void run(const BackwardArguments& given, const ExpertGradients& out) const {
@@ -47,13 +50,14 @@ class Backward {
                                      .gathers = true,
                                      .linear = layer.down.adjoint(),
                                      .out = sums_over_rows(out.down) ? weighted_ : Matrix(),
+                                     .spare = rounded_,
                                      .activation = layer.activation,
                                      .pre = saved.pre,
                                      .grad_pre = grad_pre_,
                                      .dots = dots_,
                                      .skips_product = !passes_activation}),
                      call_.choice.down);
-      if (kernel != Kernel::kSm90PackedGemm) dots.cols = ceil_div(layer.width(), kDotColumns);
+      dots.cols = ceil_div(layer.width(), dot_columns(kernel));
     }
     if (out.weights && call_.batch.num_slots() > 0) {
       const RoutingGradientJob job{gemms_.tiles, row_map,         dots,
@@ -77,7 +81,8 @@ class Backward {
                up_.backward({.epilogue = Epilogue::kLinear,
                              .rows = grad_pre_,
                              .linear = layer.up.adjoint(),
-                             .out = grad_rows_}),
+                             .out = grad_rows_,
+                             .spare = rounded_}),
                call_.choice.up);
     call_.reduce({.rows = grad_rows_, .out = *out.x}, row_map);
   }
@@ -93,6 +98,8 @@ class Backward {
   Matrix grad_rows_;
   Matrix dots_;
   Matrix tile_sums_;
+  /// FP8 products round their rows here.
+  Matrix rounded_;
 };
 
 }  // namespace

@@ -94,6 +94,13 @@ class GemmForward {
         gemms_(arena, call),
         up_(arena, gemms_, call.layer.up, false),
         down_(arena, gemms_, call.layer.down, false, call.choice.activation_order) {
+    if (call.choice.has_fp8_products()) {
+      // A LoRA reads the activations as they are, so it needs them both ways.
+      const int64_t row_bytes = RoundedRows::bytes_per_row(activated_.cols);
+      rounded_ = RoundedRows::in(
+          writes_activated() ? arena.matrix(DType::kByte, activated_.rows, row_bytes) : activated_,
+          activated_.rows, activated_.cols);
+    }
     if (call.batch.plan_rows) return;
     const auto array = [&](int64_t size) { return std::span(arena.take<int32_t>(size), size); };
     const auto& [launch, layer, batch, choice] = call;
@@ -128,9 +135,10 @@ class GemmForward {
                             .rows = call_.batch.x,
                             .gathers = true,
                             .linear = layer.up,
-                            .out = activated_,
+                            .out = writes_activated() ? activated_ : Matrix(),
                             .out_order = call_.choice.activation_order,
                             .spare = results_,
+                            .rounded_out = rounded_,
                             .activation = layer.activation,
                             .pre = saved.pre},
                            saved.low),
@@ -142,6 +150,7 @@ class GemmForward {
                               .out = results_,
                               .rows_order = call_.choice.activation_order,
                               .spare = activated_,
+                              .rounded_rows = rounded_,
                               .is_weighted = true},
                              down_.low_inputs),
                call_.choice.down);
@@ -149,8 +158,13 @@ class GemmForward {
   }
 
  private:
+  [[nodiscard]] bool writes_activated() const {
+    return !call_.choice.has_fp8_products() || call_.layer.down.lora.a.rows > 0;
+  }
+
   const LayerCall& call_;
   Matrix activated_;
+  RoundedRows rounded_;
   Matrix results_;
   Gemms gemms_;
   Adapter up_;

@@ -1,6 +1,14 @@
 #include "core/experts/gemms.h"
 
 namespace tokenyard::detail {
+namespace {
+
+/// Each token is reordered or rounded once, unless a plan has fewer rows than tokens.
+bool has_room_for_tokens(const GemmJob& job) {
+  return job.rows.rows > 0 && job.rows.rows <= job.spare.rows;
+}
+
+}  // namespace
 
 Gemms::Gemms(Arena& arena, const Launcher& launcher, int64_t num_rows, int64_t num_experts,
              DType dtype, int64_t dequantized_values)
@@ -32,8 +40,7 @@ void Gemms::schedule(const RowMap& row_map, const Plan& plan,
 Kernel Gemms::launch_gemm(std::string_view name, GemmJob job) const {
   const Product product = choose_gemm(job, launch.machine);
   if (const KOrder order = order_for(job.linear, product.kernel); order != job.rows_order) {
-    // Each token is reordered once, unless a plan has fewer rows than tokens.
-    const bool gathers = job.rows.rows == 0 || job.rows.rows > job.spare.rows;
+    const bool gathers = !has_room_for_tokens(job);
     if (!gathers) job.spare.rows = job.rows.rows;
     const GemmJob pass{job.epilogue, tiles, job.rows, gathers, {}, job.spare, {}, order};
     launch("reorder", [&](const auto& on) { backend::gemm(on, pass, Kernel::kReorder); });
@@ -41,6 +48,25 @@ Kernel Gemms::launch_gemm(std::string_view name, GemmJob job) const {
   }
   launch(name, [&](const auto& on) { backend::gemm(on, job, product.kernel); }, &product);
   return product.kernel;
+}
+
+void Gemms::launch_fp8_gemm(std::string_view name, GemmJob job, const Product& product) const {
+  if (!job.rounded_rows.is_present()) {
+    // The adjoint has a weight's rows along K, so their scales go into each expert's own rows.
+    const bool folds = job.linear.transposed && !has_block_scales(job.linear.packed);
+    const bool gathers = job.gathers && (folds || !has_room_for_tokens(job));
+    job.rounded_rows =
+        RoundedRows::in(job.spare, gathers ? job.spare.rows : job.rows.rows, job.rows.cols);
+    const GemmJob pass{.epilogue = job.epilogue,
+                       .schedule = tiles,
+                       .rows = job.rows,
+                       .gathers = gathers,
+                       .linear = folds ? job.linear : Linear{},
+                       .rounded_out = job.rounded_rows};
+    launch("round to FP8", [&](const auto& on) { backend::gemm(on, pass, Kernel::kRound); });
+    job.gathers = job.gathers && !gathers;
+  }
+  launch(name, [&](const auto& on) { backend::gemm(on, job, product.kernel); }, &product);
 }
 
 Kernel Gemms::run(std::string_view name, GemmJob job, const Product& product, bool by_token) const {
@@ -51,6 +77,10 @@ Kernel Gemms::run(std::string_view name, GemmJob job, const Product& product, bo
   // A product that reads no weight needs no kernel for its codes.
   if (job.size_k() == 0 && job.linear.packed.is_present)
     job.linear = job.linear.dequantized(job.rows.data);
+  if (product.kernel == Kernel::kSm90Fp8Gemm && job.linear.packed.is_present) {
+    launch_fp8_gemm(name, job, product);
+    return product.kernel;
+  }
   if (product.dequantized_experts == 0 || !job.linear.packed.is_present)
     return launch_gemm(name, job);
 

@@ -44,6 +44,7 @@ class Gemms {
 
  private:
   Kernel launch_gemm(std::string_view name, GemmJob job) const;
+  void launch_fp8_gemm(std::string_view name, GemmJob job, const Product& product) const;
 
   Matrix dequantized_;
   /// This is the schedule of the experts that are dequantised together.

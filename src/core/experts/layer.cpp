@@ -68,7 +68,7 @@ Linear checked_linear(const Check& check, Check::Name name, Check::Name bias_nam
 Layer checked_layer(const Check& check, const Experts& experts, DType dtype) {
   const Layer layer{checked_linear(check, "w_up", "b_up", experts.up, experts.count, dtype),
                     checked_linear(check, "w_down", "b_down", experts.down, experts.count, dtype),
-                    static_cast<int32_t>(experts.count), experts.activation};
+                    static_cast<int32_t>(experts.count), experts.activation, experts.allow_fp8};
   const int64_t width = check.width(layer.activation, layer.up.outputs());
   if (layer.width() != check.range("the expert width", width, 1) ||
       layer.down.outputs() != layer.hidden()) {

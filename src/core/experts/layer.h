@@ -12,6 +12,7 @@ struct Layer {
   Linear down;
   int32_t num_experts;
   Activation activation = {};
+  bool allows_fp8 = false;
 
   [[nodiscard]] DType dtype() const { return up.weight.dtype; }
   [[nodiscard]] int64_t hidden() const { return up.inputs(); }

@@ -3,6 +3,7 @@
 
 #include "core/gemm/gates.h"
 #include "core/gemm/linear.h"
+#include "core/gemm/rounded.h"
 #include "core/gemm/schedule.h"
 
 namespace tokenyard::detail {
@@ -23,7 +24,7 @@ enum class Epilogue : uint8_t {
 
 /// So many of the activation's columns add up to one of `dots`.
 constexpr int kDotColumns = 64;
-constexpr int kPackedDotColumns = 32;  // This holds in Hopper's packed GEMM.
+constexpr int kPackedDotColumns = 32;  // This holds where the weights are the left operand.
 
 struct GemmJob {
   Epilogue epilogue;
@@ -34,10 +35,13 @@ struct GemmJob {
   /// A weight's gradient reads only `allows_tf32` of it.
   Linear linear = {};
   Matrix out = {};
-  /// If the kernel needs `rows` in another order, they are first put so in `spare`, [R, n].
+  /// If the kernel needs `rows` in another order, or rounded, they are first put so in `spare`.
   KOrder rows_order = {};
   KOrder out_order = {};
   Matrix spare = {};
+  /// An FP8 product reads and writes these. It has an activation's `out` only for a LoRA.
+  RoundedRows rounded_rows = {};
+  RoundedRows rounded_out = {};
 
   /// These are a LoRA's second stretch of K: [R, r] rows, which are never gathered, times a dense
   /// map that is transposed as `linear` is.

@@ -15,6 +15,10 @@ template <class T>
 void sm90_gemm(const Cuda& device, const GemmJob& job, Kernel kernel);
 template <class T, class Format>
 void sm90_packed_gemm(const Cuda& device, const GemmJob& job, Kernel kernel);
+template <class T>
+void sm90_fp8_gemm(const Cuda& device, const GemmJob& job, Kernel kernel);
+/// This writes the job's rows to `rounded_out`.
+void round_rows(const Cuda& device, const GemmJob& job);
 /// This writes the job's rows to `out`, in `out_order`.
 void reorder(const Cuda& device, const GemmJob& job);
 

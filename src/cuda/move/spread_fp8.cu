@@ -2,6 +2,7 @@
 // writes it to all of the token's rows. Neighbouring lanes agree on their block's scale.
 #include "core/backend.h"
 #include "cuda/common/grid.cuh"
+#include "cuda/formats/e4m3_rows.cuh"
 #include "cuda/move/padding.cuh"
 #include "cuda/move/thread_partition.cuh"
 #include "cuda/runtime/launch.cuh"
@@ -10,35 +11,11 @@ namespace tokenyard::detail {
 namespace cuda {
 namespace {
 
-constexpr int kCodes = kPerVector<uint8_t>;
-
 struct Fp8Grid {
   ThreadPartition partition;  // It has at least a warp for each token.
   uint32_t padding_blocks;
   uint32_t lead;  // x is prefetched so many tokens ahead.
 };
-
-/// Columns beyond the row's end read as zero.
-template <class T, bool kAligned>
-__device__ void load_columns(const T* row, int64_t first, int64_t hidden, float (&values)[kCodes]) {
-  T stored[kCodes] = {};
-  if constexpr (kAligned) {
-    uint4 vectors[sizeof(T)] = {};
-#pragma unroll
-    for (int v = 0; v < int{sizeof(T)}; ++v) {
-      if (first < hidden)
-        vectors[v] = load_last_use(reinterpret_cast<const uint4*>(row + first) + v);
-    }
-    memcpy(stored, vectors, sizeof(stored));
-  } else {
-#pragma unroll
-    for (int i = 0; i < kCodes; ++i) {
-      if (first + i < hidden) stored[i] = row[first + i];
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kCodes; ++i) values[i] = static_cast<float>(widen(stored[i]));
-}
 
 /// This trades a warp's codes so that each lane's lie 32 apart, and stores of single bytes
 /// coalesce.
@@ -81,22 +58,6 @@ __device__ void hold_scales(const Matrix& scales, uint32_t num_blocks) {
     hold_in_l2(row_of<float>(scales, 0) + i);
 }
 
-/// The whole warp must call this.
-__device__ float block_scale(const SpreadFp8Job& job, const float (&values)[kCodes]) {
-  uint32_t amax = 0;
-#pragma unroll
-  for (const float value : values) amax = greater(amax, __float_as_uint(value) & 0x7fffffffU);
-  for (int mask = job.block / kCodes / 2; mask > 0; mask /= 2)
-    amax = greater(amax, shuffle_xor(amax, mask));
-  return job.scale(amax);
-}
-
-__device__ uint4 encode(const float (&values)[kCodes], float factor) {
-  const auto pair = [&](int i) { return to_e4m3_pair(values[i] * factor, values[i + 1] * factor); };
-  const auto word = [&](int i) { return pair(i) | pair(i + 2) << 16; };
-  return {word(0), word(4), word(8), word(12)};
-}
-
 /// A warp reads its token's slots 32 at a time and visits those with a row, so a plan made from a
 /// mask costs little more than any other.
 template <class T, bool kAligned>
@@ -130,7 +91,7 @@ __global__ void __launch_bounds__(kRowThreads) spread_fp8_kernel(SpreadFp8Job jo
   int32_t next = row_at(lane);
   float values[kCodes];
   load_columns<T, kAligned>(row_of<T>(job.x, token), first, hidden, values);
-  const float scale = block_scale(job, values);
+  const float scale = job.scale(largest_of_block(values, job.block));
   const uint4 codes = kAligned ? encode(values, 1 / scale) : interleaved(encode(values, 1 / scale));
   const auto count = static_cast<int>(lesser<int64_t>(hidden - warp_first, kWarp * kCodes));
   const bool leads = first < hidden && (first & (job.block - 1)) == 0;

@@ -136,6 +136,24 @@ __device__ __forceinline__ int32_t load_shared_if(bool wanted, SharedAddress add
   return value;
 }
 
+/// This is `copy_async` for one word, which L1 may keep.
+__device__ __forceinline__ void copy_word_async(SharedAddress to, const void* from, bool is_real) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(is_real ? 4 : 0)
+               : "memory");
+}
+
+/// Each half gets the larger magnitude of two 16-bit values, or NaN. Its sign means nothing.
+template <class T>
+__device__ __forceinline__ uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
 /// This orders ordinary accesses to shared memory before those of TMA and wgmma.
 __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

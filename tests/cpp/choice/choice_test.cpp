@@ -88,6 +88,26 @@ TEST(Choice, PackedWeightsStreamLongerUnlessHoppersGemmFillsTheGpu) {
                 kPortableGemm);
 }
 
+TEST(Choice, Fp8ProductsNeedHopperAndScalesThatSuitThem) {
+  using enum Kernel;
+  Layer layer = packed_layer();
+  layer.allows_fp8 = true;
+  for (Linear* linear : {&layer.up, &layer.down}) {
+    linear->packed.row_shift = linear->packed.col_shift = 7;
+    linear->packed.scales.cols = 6;
+  }
+  expect_switch(layer, kHopper, 32 * 128, kWideTeamStream, kSm90Fp8Gemm);
+  EXPECT_TRUE(choose(layer, {{memory, kBf16, 1, 2048}, 1, false, 1}, kHopper).has_fp8_products());
+  for (const Machine& machine : {kCpu, kAmpere, kPortableHopper})
+    EXPECT_FALSE(for_slots(layer, 9000, machine).has_fp8_products());
+  layer.down.packed.row_shift = 0;
+  EXPECT_FALSE(for_slots(layer, 9000, kHopper).has_fp8_products());
+  layer.down.packed.scales.cols = 1;
+  EXPECT_TRUE(for_slots(layer, 9000, kHopper).has_fp8_products());
+  layer.up.packed.format = WeightFormat::kInt4;
+  EXPECT_FALSE(for_slots(layer, 9000, kHopper).has_fp8_products());
+}
+
 TEST(Choice, OnlyInferenceWithIdsIsStreamed) {
   const ConstMatrix x(memory, kBf16, 1, 2048);
   EXPECT_EQ(choose(dense_layer(), {x, 8, true, 8}, kHopper).path, Path::kStream);

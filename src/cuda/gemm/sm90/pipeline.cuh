@@ -48,6 +48,15 @@ __device__ __forceinline__ void visit_index(int index, Visit visit) {
   }
 }
 
+/// An FP8 product adds a stage's partial sums to the accumulators, each times factor(its index).
+template <int kCount, class Factor>
+__device__ __forceinline__ void promote(float* accumulators, const float (&partial)[64],
+                                        Factor factor) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i)
+    accumulators[i] = opaque(fmaf(partial[i], factor(i), accumulators[i]));
+}
+
 /// The producer sends this with a tile's first stage.
 struct alignas(16) TileDescriptor {
   GemmTile tile;  // An expert of -1 says that there are no more tiles.
@@ -62,6 +71,8 @@ struct RingStorage {
   /// Either block of a cluster may fill a stage, so both blocks' consumers arrive here. That
   /// implies `empty`, but racecheck cannot follow a barrier at which another block arrives.
   uint64_t cluster_empty[kStages];
+  /// Where the second consumer stays a stage behind, the first arrives here when it is done.
+  uint64_t first_is_done[kStages];
 };
 
 /// This is one use of a stage. `Shared` is a kernel's shared memory, which starts with its stages,
@@ -83,6 +94,7 @@ struct PipelineState {
     own.full().init(arrivals);
     own.empty().init(kConsumerWarps * kWarp);
     own.cluster_empty().init(kConsumerWarps * Shared::kCluster);
+    own.first_is_done().init(kConsumerWarps / 2);
   }
 
   [[nodiscard]] __device__ uint32_t stage() const { return count % 4; }
@@ -92,10 +104,21 @@ struct PipelineState {
   }
   [[nodiscard]] __device__ Barrier full() const { return barrier(offsetof(Ring, full)); }
 
+  [[nodiscard]] __device__ Barrier first_is_done() const {
+    return barrier(offsetof(Ring, first_is_done));
+  }
+
   [[nodiscard]] __device__ PipelineState previous() const {
     return {count - (kStages == 3 && stage() == 0 ? 2 : 1), base};
   }
   __device__ __forceinline__ void advance() { count += kStages == 3 && stage() == 2 ? 2 : 1; }
+
+  /// A loop's last step looks ahead to its own stage, as a branch would cost the uniform registers.
+  [[nodiscard]] __device__ __forceinline__ PipelineState next_if(bool has_next) const {
+    PipelineState next = *this;
+    next.advance();
+    return {has_next ? next.count : count, base};
+  }
 
   __device__ __forceinline__ void await_full() const { full().wait(parity()); }
   __device__ __forceinline__ void await_empty() const {
@@ -120,6 +143,11 @@ struct PipelineState {
   __device__ __forceinline__ void release() const {
     if (kLanesRead || lane() == 0) empty().arrive(kLanesRead ? 1 : kWarp);
     if (Shared::kCluster > 1 && lane() < Shared::kCluster) cluster_empty().arrive_in(lane());
+  }
+
+  /// A consumer warp calls this after each release, if the second warpgroup may wait for the first.
+  __device__ __forceinline__ void let_second_follow(int warp) const {
+    if (warp < kConsumerWarps / 2 && lane() == 0) first_is_done().arrive();
   }
 
   /// A consumer warp that has no part in a tile lets its stages pass.

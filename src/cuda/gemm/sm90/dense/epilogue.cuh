@@ -2,11 +2,12 @@
 #pragma once
 
 #include "cuda/gemm/quick_math.cuh"
+#include "cuda/gemm/sm90/dense/fp8.cuh"
 #include "cuda/gemm/sm90/dense/store_buffer.cuh"
 
 namespace tokenyard::detail::cuda::sm90::dense {
 
-template <class T, Epilogue kEpilogue>
+template <class T, Epilogue kEpilogue, bool kIsFp8>
 class WarpEpilogue {
  public:
   __device__ WarpEpilogue(const Maps& maps, const GemmJob& job, int warpgroup, int warp)
@@ -16,7 +17,7 @@ class WarpEpilogue {
         warpgroup_(warpgroup),
         warp_(warp) {}
 
-  StoreBuffer<T, kEpilogue> stores;
+  StoreBuffer<T, kEpilogue, kIsFp8> stores;
 
   /// These are the warp's rows, and what a lane needs to know of its own two.
   struct Rows {
@@ -81,6 +82,7 @@ class WarpEpilogue {
     const Layout layout = job_.activation.layout;
     const FormulasFor<T> formulas(job_.activation);
     if (layout == Layout::kHalves && formulas.is_swiglu()) return swiglu(accumulators, tile, rows);
+    RoundedBlock<T> block{};
     // A pass makes one box. Its accumulators are picked out first, so that the formulas stand once.
 #pragma unroll 1
     for (int p = 0; p < (job_.is_gated() ? 2 : 4); ++p) {
@@ -102,8 +104,7 @@ class WarpEpilogue {
         });
       }
       if (layout == Layout::kInterleaved) sort_columns(result);
-      stores.send(Target<T>::out(maps_, job_), {tile.col + p * kBox, rows.first, 0}, rows.end,
-                  [&](SharedAddress to) { result.store(to); });
+      send_activation(result, block, tile.col, p, rows);
     }
     if (job_.pre.data != nullptr)
       stores.hold(tile, rows.first, [&](int i) { return accumulators[i]; });
@@ -117,14 +118,38 @@ class WarpEpilogue {
       return formulas.forward(typename FormulasFor<T>::Swiglu{}, accumulators[i],
                               accumulators[2 * kPerBox + i]);
     };
-    if (job_.pre.data == nullptr) return stores.template hold<2>(tile, rows.first, value);
+    if (!kIsFp8 && job_.pre.data == nullptr)
+      return stores.template hold<2>(tile, rows.first, value);
+    RoundedBlock<T> block{};
 #pragma unroll
     for (int p = 0; p < 2; ++p) {
       const Subtile result = Subtile::rounded<T>([&](int i) { return value(kPerBox * p + i); });
-      stores.send(Target<T>::out(maps_, job_), {tile.col + p * kBox, rows.first, 0}, rows.end,
-                  [&](SharedAddress to) { result.store(to); });
+      send_activation(result, block, tile.col, p, rows);
     }
-    stores.hold(tile, rows.first, [&](int i) { return accumulators[i]; });
+    if (!kIsFp8 || job_.pre.data != nullptr)
+      stores.hold(tile, rows.first, [&](int i) { return accumulators[i]; });
+  }
+
+  /// This sends the p-th subtile of a tile. An FP8 product gathers each two of them in `block`.
+  __device__ __forceinline__ void send_activation(const Subtile& subtile, RoundedBlock<T>& block,
+                                                  int32_t first_col, int p, const Rows& rows) {
+    if (!kIsFp8 || job_.out.data != nullptr) {
+      stores.send(Target<T>::out(maps_, job_), {first_col + p * kBox, rows.first, 0}, rows.end,
+                  [&](SharedAddress to) { subtile.store(to); });
+    }
+    if constexpr (kIsFp8) {
+      block.subtiles[0] = block.subtiles[1], block.subtiles[1] = subtile;
+      const int32_t col = first_col + (p - 1) * kBox;
+      if (p % 2 == 0 || col >= job_.width()) return;
+      const auto& [codes, scales] = job_.rounded_out;
+      block.find_scales(job_.width() - col);
+      stores.send({maps_.rounded_out, codes, job_.width() / 2}, {col / 2, rows.first, 0}, rows.end,
+                  [&](SharedAddress to) { block.store(to); });
+      const int32_t row = rows.first + lane() / 4 + lane() % 4 * 8;
+      if (lane() % 4 < 2 && row < rows.end)
+        row_of<float>(scales, row)[col / kRoundedBlock] =
+            lane() % 4 == 0 ? block.scales[0] : block.scales[1];
+    }
   }
 
   /// Runs 0 to 7 are 32 columns each, with any ups 128 further on. Runs 8 to 11 are interleaved: a

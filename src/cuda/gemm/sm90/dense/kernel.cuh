@@ -20,11 +20,11 @@ constexpr int kProducerRegisters = kEpilogue == Epilogue::kWeightGradient ? 72 :
 template <Epilogue kEpilogue>
 constexpr int kConsumerRegisters = (504 - kProducerRegisters<kEpilogue>) / 2;
 
-template <class T, Epilogue kEpilogue, bool kMnMajorB>
+template <class T, Epilogue kEpilogue, bool kMnMajorB, bool kIsFp8>
 __global__ void __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ Maps maps, const __grid_constant__ Launch launch) {
   const int warp = uniform(static_cast<int>(threadIdx.x / kWarp));
-  using OwnProducer = Producer<T, kEpilogue, kMnMajorB>;
+  using OwnProducer = Producer<T, kEpilogue, kMnMajorB, kIsFp8>;
   State::init(OwnProducer::kArrivals);
   if (threadIdx.x < Claims::kEntries) Claims::barrier(threadIdx.x).init(1);
   if (warp == 0) fence_async_proxy();
@@ -38,13 +38,14 @@ __global__ void __launch_bounds__(kThreads, 1)
     sync_cluster();
   } else {
     set_registers<kConsumerRegisters<kEpilogue>, true>();
-    Consumer<T, kEpilogue, kMnMajorB>(maps, launch, warp - kWarpgroupThreads / kWarp).run();
+    Consumer<T, kEpilogue, kMnMajorB, kIsFp8>(maps, launch, warp - kWarpgroupThreads / kWarp).run();
     sync_cluster();
   }
 }
 
-template <class T>
+template <class T, Epilogue kEpilogue, bool kMnMajorB, bool kIsFp8 = false>
 void launch_gemm(const Cuda& device, const GemmJob& job) {
+  static_assert(sizeof(Shared) <= 227 << 10);
   Block block(kThreads, sizeof(Shared));
   block.prefers_shared = true;
   block.cluster = kCluster;
@@ -52,13 +53,20 @@ void launch_gemm(const Cuda& device, const GemmJob& job) {
   const int64_t blocks =
       kCluster * lesser<int64_t>(ceil_div(arguments.order.most(job.schedule), kCluster),
                                  device_info().multiprocessors / kCluster);
+  launch<gemm_kernel<T, kEpilogue, kMnMajorB, kIsFp8>>(device, blocks, block, maps_of(job),
+                                                       arguments);
+}
+
+}  // namespace tokenyard::detail::cuda::sm90::dense
+
+template <class T>
+void tokenyard::detail::cuda::sm90_gemm(const Cuda& device, const GemmJob& job, Kernel kernel) {
+  using sm90::dense::launch_gemm;
+  if (job.linear.packed.is_present || job.gathers != (job.epilogue != Epilogue::kLinear))
+    lacks_form(kernel);
   const auto run = [&]<Epilogue kEpilogue>() {
-    const Maps maps = maps_of(job);
-    if (kEpilogue == Epilogue::kWeightGradient || job.linear.transposed) {
-      launch<gemm_kernel<T, kEpilogue, true>>(device, blocks, block, maps, arguments);
-    } else if constexpr (kEpilogue != Epilogue::kWeightGradient) {
-      launch<gemm_kernel<T, kEpilogue, false>>(device, blocks, block, maps, arguments);
-    }
+    job.linear.transposed ? launch_gemm<T, kEpilogue, true>(device, job)
+                          : launch_gemm<T, kEpilogue, false>(device, job);
   };
   switch (job.epilogue) {
     case Epilogue::kLinear:
@@ -68,15 +76,6 @@ void launch_gemm(const Cuda& device, const GemmJob& job) {
     case Epilogue::kActivateBackward:
       return run.template operator()<Epilogue::kActivateBackward>();
     case Epilogue::kWeightGradient:
-      return run.template operator()<Epilogue::kWeightGradient>();
+      return launch_gemm<T, Epilogue::kWeightGradient, true>(device, job);
   }
-}
-
-}  // namespace tokenyard::detail::cuda::sm90::dense
-
-template <class T>
-void tokenyard::detail::cuda::sm90_gemm(const Cuda& device, const GemmJob& job, Kernel kernel) {
-  if (job.linear.packed.is_present || job.gathers != (job.epilogue != Epilogue::kLinear))
-    lacks_form(kernel);
-  sm90::dense::launch_gemm<T>(device, job);
 }

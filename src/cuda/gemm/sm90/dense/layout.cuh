@@ -18,6 +18,12 @@ static_assert(kTileRows == 2 * kBox && kDotColumns == kBox);
 /// A warpgroup's 64 rows of a tile leave this many values to each lane.
 using Accumulators = float[kTileN / 2];
 
+/// In an FP8 product, a stage has a scale for each box of B and each row of A.
+struct StageScales {
+  float4 boxes;
+  float rows[kTileRows];
+};
+
 struct Shared {
   /// Blocks go in clusters of two, which read a third less from L2.
   static constexpr int kCluster = 2;
@@ -27,6 +33,7 @@ struct Shared {
   char stages[kStages][kStageBytes];
   /// Each consumer warpgroup's results leave through two boxes.
   char store_buffers[2][2][kBoxBytes];
+  StageScales scales[kStages];
   RingStorage<kStages> ring;
   /// These are the pairs of tiles that the cluster has claimed. The warp that claims them is never
   /// more than a ring of stages ahead of any that reads them.
@@ -44,6 +51,10 @@ __device__ __forceinline__ SharedAddress b_of(const State& state) {
   return state.data() + kBytesOfA;
 }
 
+__device__ __forceinline__ SharedAddress scales_of(const State& state) {
+  return state.base + offsetof(Shared, scales) + state.stage() * sizeof(StageScales);
+}
+
 struct Launch {
   GemmJob job;
   TileOrder order;
@@ -58,6 +69,7 @@ struct Maps {
   CUtensorMap out;
   CUtensorMap pre;
   CUtensorMap grad_pre;
+  CUtensorMap rounded_out;
 };
 
 /// Halves are two parts, so that a box stops at the end of either.
@@ -81,13 +93,14 @@ inline Maps maps_of(const GemmJob& job) {
     return {.b = map_of(job.right), .out = map_of(job.out, {}, experts, job.out_stride)};
   constexpr BoxShape kSubtile{kSubtileRows};
   const bool reads_pre = job.epilogue == Epilogue::kActivateBackward;
-  return {.rows = map_of(job.gathers ? ConstMatrix() : job.rows),
+  return {.rows = map_of(job.epilogue == Epilogue::kLinear ? job.rows : ConstMatrix()),
           .b = map_of(job.linear.weight, {}, experts, job.linear.expert_stride),
           .low_rows = map_of(job.low_rows),
           .low_b = map_of(job.low_linear.weight, {}, experts, job.low_linear.expert_stride),
           .out = map_of(job.out, kSubtile),
           .pre = map_like_pre(job, job.pre, reads_pre ? BoxShape{} : kSubtile),
-          .grad_pre = map_like_pre(job, job.grad_pre, kSubtile)};
+          .grad_pre = map_like_pre(job, job.grad_pre, kSubtile),
+          .rounded_out = map_of(job.rounded_out.codes, kSubtile)};
 }
 
 }  // namespace tokenyard::detail::cuda::sm90::dense

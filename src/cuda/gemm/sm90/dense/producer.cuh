@@ -8,15 +8,18 @@
 #pragma once
 
 #include "cuda/gemm/sm90/dense/claims.cuh"
+#include "cuda/gemm/sm90/dense/fp8.cuh"
 
 namespace tokenyard::detail::cuda::sm90::dense {
 
-template <class T, Epilogue kEpilogue, bool kMnMajorB>
+template <class T, Epilogue kEpilogue, bool kMnMajorB, bool kIsFp8>
 class Producer {
  public:
   static constexpr bool kGathers = kEpilogue != Epilogue::kLinear;
   /// So many arrivals fill a stage. end_stage() makes them.
-  static constexpr int kArrivals = kGathers ? kWarpgroupThreads + 1 : kProducerWarps;
+  static constexpr int kArrivals = kIsFp8     ? kWarpgroupThreads + kProducerWarps
+                                   : kGathers ? kWarpgroupThreads + 1
+                                              : kProducerWarps;
 
   /// `warp` must be known to be the same in all lanes.
   __device__ Producer(const Maps& maps, const Launch& launch, int warp)
@@ -81,9 +84,9 @@ class Producer {
 
   /// `bytes` come from TMA. They may land before they are expected.
   __device__ __forceinline__ void end_stage(int bytes) {
-    if (kGathers) state_.full().arrive_after_copies();
+    if (kGathers || kIsFp8) state_.full().arrive_after_copies();
     // Without gathers every warp arrives even so, or one could fall a whole lap behind.
-    if (kGathers ? thread() == 0 : lane() == 0)
+    if (kGathers && !kIsFp8 ? thread() == 0 : lane() == 0)
       state_.full().arrive_expecting(warp_ == 0 ? bytes : 0);
     state_.advance();
   }
@@ -117,8 +120,9 @@ class Producer {
 #pragma unroll
     for (int i = 0; kGathers && i < kGathered; ++i) {
       const int32_t row = tile.begin + first_row + 16 * i;
-      tokens[i] = row < tile.end ? job_.schedule.tokens[row] : -1;
+      tokens[i] = row >= tile.end ? -1 : kIsFp8 ? job_.source(row) : job_.schedule.tokens[row];
     }
+    ScaleFeeder scales = kIsFp8 ? ScaleFeeder(job_, tile, output) : ScaleFeeder();
     const T* column = row_of<T>(job_.rows, 0) + col;
     const auto box_of_b = [&](int32_t first_k) {
       return kMnMajorB ? Coordinates{output, first_k, tile.expert}
@@ -144,6 +148,7 @@ class Producer {
         gather(a_of(state_) + place + 16 * i * kRowBytes, column, tokens[i],
                first_k + col < job_.size_k());
       }
+      if (kIsFp8) scales.feed(state_, job_.linear.packed, first_k / kBox, warp_);
       end_stage(kBytesOfB + (kGathers ? 0 : boxes_of_a * kBoxBytes));
     }
 #pragma unroll 1

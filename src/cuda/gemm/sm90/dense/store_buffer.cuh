@@ -8,7 +8,7 @@
 
 namespace tokenyard::detail::cuda::sm90::dense {
 
-template <class T, Epilogue kEpilogue>
+template <class T, Epilogue kEpilogue, bool kIsFp8>
 class StoreBuffer {
  public:
   __device__ StoreBuffer(const Maps& maps, const GemmJob& job, int warpgroup, int warp)
@@ -28,6 +28,9 @@ class StoreBuffer {
     next_ = kBoxes - kCount;
     origin_ = {tile.col - next_ * kBox, row, tile.expert};
     end_ = tile.end;
+    // An FP8 product needs those registers for its partial sums.
+#pragma unroll
+    for (int p = 0; kIsFp8 && p < kCount; ++p) send_next();
   }
 
   /// This tells the compiler that an empty buffer needs no registers.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/gemm/sm90/packed/epilogue.cuh"
+#include "cuda/gemm/sm90/packed/fp8.cuh"
 #include "cuda/gemm/sm90/packed/fragments.cuh"
 
 namespace tokenyard::detail::cuda::sm90::packed {
@@ -30,14 +31,14 @@ class Consumer {
       const int tokens = tile.end - tile.begin;
       // The second warpgroup stays a stage behind, so one multiplies during the other's epilogue.
       // With few tokens, the wait for memory matters more.
-      if (warp_ >= 4 && tokens > kTileRows / 2) C::first_is_done(state_).wait(state_.parity());
+      if (warp_ >= 4 && tokens > kTileRows / 2) state_.first_is_done().wait(state_.parity());
       if constexpr (C::kHasPairs) {
         if (has_pairs(state_)) multiply_narrowest<true, kTokenStep>(accumulators, tokens, steps);
       }
       // Where floats are the rare case, two widths are enough, as dequantising is then the limit.
+      constexpr int kWidthStep = C::kHasPairs ? kTileRows / 2 : (C::kIsFp8 ? 2 : 1) * kTokenStep;
       if (!C::kHasPairs || steps > 0)
-        multiply_narrowest<false, C::kHasPairs ? kTileRows / 2 : kTokenStep>(accumulators, tokens,
-                                                                             steps);
+        multiply_narrowest<false, kWidthStep>(accumulators, tokens, steps);
       multiply_low_rank(accumulators);
       epilogue.run(accumulators, steps_stored);
       // After the epilogue's branches, ptxas no longer knows that the lanes agree on the stage.
@@ -55,7 +56,7 @@ class Consumer {
 
   __device__ __forceinline__ void release() const {
     state_.template release<true>();
-    if (warp_ < 4 && lane() == 0) C::first_is_done(state_).arrive();
+    state_.let_second_follow(warp_);
   }
 
   template <int kWidth>
@@ -78,7 +79,11 @@ class Consumer {
         return multiply_narrowest<kHasPairs, kWidthStep, kWidth - kWidthStep>(accumulators, tokens,
                                                                               steps);
     }
-    multiply<kHasPairs, kWidth>(accumulators, steps);
+    if constexpr (C::kIsFp8) {
+      multiply_fp8<C, kWidth>(accumulators, state_, steps, warp_);
+    } else {
+      multiply<kHasPairs, kWidth>(accumulators, steps);
+    }
   }
 
   /// The current stage must be full. With pairs, this stops early at a stage that has floats.
@@ -98,10 +103,7 @@ class Consumer {
     uint32_t next_has_pairs = 1;
 #pragma unroll 1
     do {
-      // The last step reads its own stage again, since a branch would cost the uniform registers.
-      State next = state_;
-      next.advance();
-      next.count = --steps > 0 ? next.count : state_.count;
+      const State next = state_.next_if(--steps > 0);
 #pragma unroll
       for (int k = 0; k < 2 * kStageRuns; ++k) {
         start_products<kWidth>(accumulators, a, state_, k);

@@ -233,7 +233,7 @@ class WarpEpilogue {
       for (int j = 0; j < 4; ++j)
         later[j].load(row_of<T>(job_.pre, clamped(step * kTokenStep + token_of(j))), columns);
       const int32_t row = clamped(step * kTokenStep + lane() % kTokenStep);
-      later_source = job_.source(row), later_weight = job_.weight<float>(row);
+      later_source = job_.schedule.tokens[row], later_weight = job_.weight<float>(row);
     };
     load(0);
 #pragma unroll 1

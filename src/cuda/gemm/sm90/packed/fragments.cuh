@@ -39,7 +39,7 @@ template <class C, bool kHasPairs>
 class PackedRun {
  public:
   __device__ __forceinline__ void load(const typename C::State& state, int warp, int run) {
-    const SharedAddress codes = state.data() + kCodesAt;
+    const SharedAddress codes = state.data() + C::kCodesAt;
 #pragma unroll
     for (int v = 0; v < C::kVectors; ++v) {
       const int across = warp * C::kVectors + v;
@@ -101,7 +101,7 @@ class PackedRun {
 template <class C>
 __device__ __forceinline__ Fragments load_low_rank(const typename C::State& state, int warp,
                                                    int k) {
-  const SharedAddress factor = state.data() + kCodesAt;
+  const SharedAddress factor = state.data() + C::kCodesAt;
   if constexpr (C::kIsAdjoint) {
     return Fragments::of([&](int i, int h) {
       const int output = C::first_output(warp) + i / 2 * C::kSecondPair;

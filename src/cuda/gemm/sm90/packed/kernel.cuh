@@ -17,8 +17,10 @@ namespace tokenyard::detail::cuda::sm90::packed {
 constexpr int kBlockThreads = 4 * kWarpgroupThreads;
 /// Together, the four warpgroups have all of a multiprocessor's registers.
 constexpr int kProducerRegisters = 32;
-constexpr int kScaleRegisters = 48;
-constexpr int kConsumerRegisters = (512 - kProducerRegisters - kScaleRegisters) / 2;
+template <class C>
+constexpr int kScaleRegisters = C::kIsFp8 ? 32 : 48;
+template <class C>
+constexpr int kConsumerRegisters = (512 - kProducerRegisters - kScaleRegisters<C>) / 2;
 /// Each thread of both producers arrives for its own writes, and each copying warp for TMA's.
 constexpr int kArrivals = 2 * kWarpgroupThreads + kProducerWarps;
 
@@ -27,8 +29,6 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     gemm_kernel(const __grid_constant__ Maps maps, const __grid_constant__ Launch launch) {
   const int warp = uniform(static_cast<int>(threadIdx.x / kWarp));
   C::State::init(kArrivals);
-  if (const typename C::State own{threadIdx.x}; threadIdx.x < C::State::kStages)
-    C::first_is_done(own).init(kConsumerWarps / 2);
   if (warp == 0) fence_async_proxy();
   if (threadIdx.x == kWarp) prefetch_map(maps.codes);
   __syncthreads();
@@ -39,10 +39,10 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     set_registers<kProducerRegisters, false>();
     Producer<C>(maps, launch, warp).run();
   } else if (warp < 2 * kProducerWarps) {
-    set_registers<kScaleRegisters, false>();
-    ScaleProducer<C>(launch).run(warp);
+    set_registers<kScaleRegisters<C>, false>();
+    produce_scales<C, std::conditional_t<C::kIsFp8, Fp8Scales, WeightScales<C>>>(launch, warp);
   } else {
-    set_registers<kConsumerRegisters, true>();
+    set_registers<kConsumerRegisters<C>, true>();
     Consumer<C>(launch, warp & (kConsumerWarps - 1)).run();
   }
 }

@@ -17,11 +17,10 @@ constexpr int kStageK = 2 * kBox;
 constexpr int kStageRuns = kStageK / kRun;
 /// A stage of a LoRA has this much of its rank, which fills the room of 4-bit codes.
 constexpr int kLowStageK = 32;
-/// A stage has two boxes of tokens, and then the codes.
+/// A stage has one or two boxes of tokens, and then the codes.
 constexpr int kTokenBoxBytes = kTileRows * kRowBytes;
 /// Tokens that are not gathered come by TMA, so many rows for each producer warp.
 constexpr int kRowsOfTokenBox = kTileRows / kProducerWarps;
-constexpr int kCodesAt = 2 * kTokenBoxBytes;
 static_assert(kTileOutputs / kConsumerWarps == kPackedDotColumns);
 
 /// Each half is one wgmma's. `accumulator` finds a value in them.
@@ -89,16 +88,34 @@ struct ScaleTable {
   }
 };
 
+/// In an FP8 product, a stage has a token's scale times the weight's, for each consumer warpgroup.
+/// A vector holds those of a lane's four tokens of one step.
+struct FactorTable {
+  uint4 factors[2][kTileRows / kTokenStep][4];
+
+  __device__ void set(int warpgroup, int token, float factor) {
+    uint4& vector = factors[warpgroup][token / kTokenStep][token % 8 / 2];
+    (&vector.x)[token / 8 % 2 * 2 + token % 2] = bits_of_float(factor);
+  }
+};
+
 /// Two warps gather a run of the activation for a step of tokens here. Its rows are padded.
 struct alignas(16) ActivationBuffer {
   uint16_t values[kTokenStep][kRun + 8];
 };
 
-template <class Element, class WeightFormat, bool IsAdjoint>
+/// With IsFp8, the tokens are codes too, and the job counts them in pairs.
+template <class Element, class WeightFormat, bool IsAdjoint, bool IsFp8 = false>
 struct Config {
   using T = Element;
   using Format = WeightFormat;
   static constexpr bool kIsAdjoint = IsAdjoint;
+  static constexpr bool kIsFp8 = IsFp8;
+  static constexpr int kTokenBoxes = kIsFp8 ? 1 : 2;
+  static constexpr int kCodesAt = kTokenBoxes * kTokenBoxBytes;
+  /// A stage has so many of the job's columns.
+  static constexpr int kStageColumns = kTokenBoxes * kBox;
+  using Table = std::conditional_t<kIsFp8, FactorTable, ScaleTable>;
   /// A run of codes has this many 16-byte vectors.
   static constexpr int kVectors = RunCodes<Format>::kVectors;
   /// The adjoint's pairs come from two rows of codes, which a transposing load puts in one word.
@@ -121,26 +138,19 @@ struct Config {
   struct Shared {
     static constexpr int kCluster = 1;
     /// As many stages as fit.
-    static constexpr int kStages = kVectors == 1 ? 4 : 3;
+    static constexpr int kStages = kVectors == 1 || kIsFp8 ? 4 : 3;
     static constexpr int kStageBytes = kCodesAt + kProducerWarps * kCodeBoxBytes;
 
     char stages[kStages][kStageBytes];
-    ScaleTable scales[kStages];
+    Table scales[kStages];
     ActivationBuffer activations[kConsumerWarps / 2][2];
     RingStorage<kStages> ring;
-    /// The first consumer warpgroup arrives here when it is done with a stage.
-    uint64_t first_is_done[kStages];
     GemmTile upcoming[2 * kProducerWarps][kTileBatch];
   };
   using State = PipelineState<Shared>;
 
-  __device__ static Barrier first_is_done(const State& state) {
-    return {state.base + uint32_t{offsetof(Shared, first_is_done)} + state.stage() * 8};
-  }
-
-  __device__ static ScaleTable& scales_of(const State& state) {
-    return shared_at<ScaleTable>(state.base + offsetof(Shared, scales) +
-                                 state.stage() * sizeof(ScaleTable));
+  __device__ static Table& scales_of(const State& state) {
+    return shared_at<Table>(state.base + offsetof(Shared, scales) + state.stage() * sizeof(Table));
   }
 };
 

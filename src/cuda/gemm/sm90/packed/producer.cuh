@@ -65,21 +65,22 @@ class Producer {
     const int32_t first_row = tile.begin + warp_ * kRowsOfTokenBox;
     const bool loads_tokens = !job_.gathers && first_row < tile.end;
 #pragma unroll 1
-    for (int32_t first_k = 0; first_k < size_k; first_k += kStageK) {
+    for (int32_t first_k = 0; first_k < size_k; first_k += C::kStageColumns) {
       state_.await_empty();
       if (elect()) {
-        load_box(state_.data() + kCodesAt + warp_ * C::kCodeBoxBytes, maps_.codes, box,
+        load_box(state_.data() + C::kCodesAt + warp_ * C::kCodeBoxBytes, maps_.codes, box,
                  state_.full());
 #pragma unroll
-        for (int half = 0; half < 2 && loads_tokens; ++half) {
+        for (int half = 0; half < C::kTokenBoxes && loads_tokens; ++half) {
           load_box(state_.data() + half * kTokenBoxBytes + warp_ * kRowsOfTokenBox * kRowBytes,
                    maps_.rows, {first_k + half * kBox, first_row, 0}, state_.full());
         }
       }
       C::kIsAdjoint ? box.row += kStageK : box.col += kStageK / kPerByte;
-      if (first_k == 0) state_.describe({tile, (size_k + kStageK - 1) / kStageK});
+      if (first_k == 0) state_.describe({tile, (size_k + C::kStageColumns - 1) / C::kStageColumns});
       if (job_.gathers) gather(sources, tile.end - tile.begin, first_k + thread() % 8 * 8);
-      end_stage(C::kCodeBoxBytes + (loads_tokens ? 2 * kRowsOfTokenBox * kRowBytes : 0));
+      end_stage(C::kCodeBoxBytes +
+                (loads_tokens ? C::kTokenBoxes * kRowsOfTokenBox * kRowBytes : 0));
     }
     if (C::kIsAdjoint && job_.epilogue == Epilogue::kActivateBackward) prefetch_pre(tile);
   }
@@ -95,7 +96,7 @@ class Producer {
       for (int i = first; i < end; ++i) {
         const T* from = rows_on(column, sources[i], stride);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
+        for (int half = 0; half < C::kTokenBoxes; ++half) {
           copy_async(to + half * kTokenBoxBytes + i * kTokenStep * kRowBytes, from + half * kBox,
                      col + half * kBox < job_.size_k());
         }
@@ -118,7 +119,7 @@ class Producer {
           C::kIsAdjoint ? Coordinates{tile.col + warp_ * kBox, first_k, tile.expert}
                         : Coordinates{first_k, launch_.outputs.at(tile, 0, warp_), tile.expert};
       if (elect())
-        load_box(state_.data() + kCodesAt + warp_ * kLowBoxBytes, maps_.low, box, state_.full());
+        load_box(state_.data() + C::kCodesAt + warp_ * kLowBoxBytes, maps_.low, box, state_.full());
       const int32_t col = first_k + thread() % 4 * 8;
 #pragma unroll 1
       for (int row = thread() / 4; tile.begin + row < tile.end; row += kWarpgroupThreads / 4) {
