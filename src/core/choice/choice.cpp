@@ -20,7 +20,7 @@ constexpr int64_t kStreamedTransposedOnCpu = 8;
 constexpr int64_t kMostStreamedSlots = 8192;
 /// Beyond this many slots an expert, many experts have several groups.
 constexpr int64_t kSlotsForTeams = 7;
-constexpr int64_t kSlotsForWideTeams = 2;
+constexpr int64_t kSlotsForWideTeams = 3;
 
 /// Neither Hopper's packed GEMM nor its wide teams split K, and their tiles are alike.
 bool fills_hopper(const Layer& layer, const Machine& machine) {

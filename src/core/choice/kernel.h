@@ -40,8 +40,7 @@ inline KOrder order_for(const Linear& linear, Kernel kernel) {
 
 /// So many of the activation's columns add up to one of a kernel's `dots`.
 inline int dot_columns(Kernel kernel) {
-  const bool is_transposed = kernel == Kernel::kSm90PackedGemm || kernel == Kernel::kSm90Fp8Gemm;
-  return is_transposed ? kPackedDotColumns : kDotColumns;
+  return kernel == Kernel::kSm90PackedGemm ? kPackedDotColumns : kDotColumns;
 }
 
 /// A launcher calls this for a form that it lacks, rather than leave its output unwritten.

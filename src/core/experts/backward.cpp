@@ -24,8 +24,10 @@ class Backward {
     dots_ = arena.matrix(sum_dtype(dtype), rows, ceil_div(layer.width(), kPackedDotColumns));
     const int64_t widest = greater(layer.up.outputs(), layer.hidden());
     tile_sums_ = gemms_.tile_sums(arena, widest);
-    if (call.choice.has_fp8_products())
-      rounded_ = arena.matrix(DType::kByte, rows, RoundedRows::bytes_per_row(widest));
+    if (!call.choice.has_fp8_products()) return;
+    spare_ = arena.matrix(DType::kByte, rows, RoundedRows::bytes_per_row(widest));
+    rounded_grad_pre_ = RoundedRows::in(spare_, rows, layer.up.outputs());
+    grad_activated_ = arena.matrix(dtype, rows, layer.width());
   }
 
   void run(const BackwardArguments& given, const ExpertGradients& out) const {
@@ -43,21 +45,19 @@ class Backward {
     if (passes_activation || out.down.lora_a) down_.project_gradient({grad, true});
     Matrix dots = dots_;
     if (passes_activation || sums_over_rows(out.down)) {
-      const Kernel kernel =
-          gemms_.run("dA",
-                     down_.backward({.epilogue = Epilogue::kActivateBackward,
-                                     .rows = grad,
-                                     .gathers = true,
-                                     .linear = layer.down.adjoint(),
-                                     .out = sums_over_rows(out.down) ? weighted_ : Matrix(),
-                                     .spare = rounded_,
-                                     .activation = layer.activation,
-                                     .pre = saved.pre,
-                                     .grad_pre = grad_pre_,
-                                     .dots = dots_,
-                                     .skips_product = !passes_activation}),
-                     call_.choice.down);
-      dots.cols = ceil_div(layer.width(), dot_columns(kernel));
+      dots.cols =
+          differentiate(down_.backward({.epilogue = Epilogue::kActivateBackward,
+                                        .rows = grad,
+                                        .gathers = true,
+                                        .linear = layer.down.adjoint(),
+                                        .out = sums_over_rows(out.down) ? weighted_ : Matrix(),
+                                        .spare = spare_,
+                                        .activation = layer.activation,
+                                        .pre = saved.pre,
+                                        .grad_pre = grad_pre_,
+                                        .dots = dots_,
+                                        .skips_product = !passes_activation}),
+                        out.up);
     }
     if (out.weights && call_.batch.num_slots() > 0) {
       const RoutingGradientJob job{gemms_.tiles, row_map,         dots,
@@ -82,12 +82,27 @@ class Backward {
                              .rows = grad_pre_,
                              .linear = layer.up.adjoint(),
                              .out = grad_rows_,
-                             .spare = rounded_}),
+                             .rounded_rows = rounded_grad_pre_}),
                call_.choice.up);
     call_.reduce({.rows = grad_rows_, .out = *out.x}, row_map);
   }
 
  private:
+  /// This runs dA with its epilogue, and returns how many `dots` each row has.
+  [[nodiscard]] int64_t differentiate(GemmJob job, const LinearGradients& up) const {
+    if (!call_.choice.has_fp8_products() || job.skips_product)
+      return ceil_div(job.width(), dot_columns(gemms_.run("dA", job, call_.choice.down)));
+    // The next product's blocks span several warps of this one, so a second pass rounds them.
+    GemmJob product = job;
+    product.epilogue = Epilogue::kLinear, product.out = grad_activated_;
+    gemms_.run("dA", product, call_.choice.down);
+    job.rows = grad_activated_, job.linear = call_.layer.up.adjoint();
+    job.rounded_out = rounded_grad_pre_;
+    if (!sums_over_rows(up) && !up.bias && call_.layer.up.lora.a.rows == 0) job.grad_pre = {};
+    gemms_.round_rows("the activation's gradient, rounded to FP8", job);
+    return rounded_grad_pre_.scales.cols;
+  }
+
   const LayerCall& call_;
   Gemms gemms_;
   Adapter up_;
@@ -98,8 +113,10 @@ class Backward {
   Matrix grad_rows_;
   Matrix dots_;
   Matrix tile_sums_;
-  /// FP8 products round their rows here.
-  Matrix rounded_;
+  /// Only FP8 products have these. Both round their rows into `spare_`.
+  Matrix spare_;
+  RoundedRows rounded_grad_pre_;
+  Matrix grad_activated_;
 };
 
 }  // namespace

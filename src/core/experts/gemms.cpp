@@ -8,6 +8,11 @@ bool has_room_for_tokens(const GemmJob& job) {
   return job.rows.rows > 0 && job.rows.rows <= job.spare.rows;
 }
 
+/// An adjoint has a weight's rows along K, so their scales go into each expert's own rows.
+bool folds_scales(const Linear& linear) {
+  return linear.transposed && !has_block_scales(linear.packed);
+}
+
 }  // namespace
 
 Gemms::Gemms(Arena& arena, const Launcher& launcher, int64_t num_rows, int64_t num_experts,
@@ -50,20 +55,23 @@ Kernel Gemms::launch_gemm(std::string_view name, GemmJob job) const {
   return product.kernel;
 }
 
+void Gemms::round_rows(std::string_view name, GemmJob job) const {
+  job.schedule = tiles;
+  if (!folds_scales(job.linear)) job.linear = {};
+  if (tiles.num_rows > 0)
+    launch(name, [&](const auto& on) { backend::gemm(on, job, Kernel::kRound); });
+}
+
 void Gemms::launch_fp8_gemm(std::string_view name, GemmJob job, const Product& product) const {
   if (!job.rounded_rows.is_present()) {
-    // The adjoint has a weight's rows along K, so their scales go into each expert's own rows.
-    const bool folds = job.linear.transposed && !has_block_scales(job.linear.packed);
-    const bool gathers = job.gathers && (folds || !has_room_for_tokens(job));
+    const bool gathers = job.gathers && (folds_scales(job.linear) || !has_room_for_tokens(job));
     job.rounded_rows =
         RoundedRows::in(job.spare, gathers ? job.spare.rows : job.rows.rows, job.rows.cols);
-    const GemmJob pass{.epilogue = job.epilogue,
-                       .schedule = tiles,
-                       .rows = job.rows,
-                       .gathers = gathers,
-                       .linear = folds ? job.linear : Linear{},
-                       .rounded_out = job.rounded_rows};
-    launch("round to FP8", [&](const auto& on) { backend::gemm(on, pass, Kernel::kRound); });
+    round_rows("round to FP8", {.epilogue = Epilogue::kLinear,
+                                .rows = job.rows,
+                                .gathers = gathers,
+                                .linear = job.linear,
+                                .rounded_out = job.rounded_rows});
     job.gathers = job.gathers && !gathers;
   }
   launch(name, [&](const auto& on) { backend::gemm(on, job, product.kernel); }, &product);

@@ -27,6 +27,9 @@ class Gemms {
   Kernel run(std::string_view name, GemmJob job, const Product& product = {},
              bool by_token = true) const;
 
+  /// This writes the job's `rounded_out`, for an FP8 product with its weight.
+  void round_rows(std::string_view name, GemmJob job) const;
+
   /// This multiplies the `gathered` side of `linear` by the `other` side.
   void weight_gradient(const Linear& linear, const LinearGradients& out,
                        const ConstMatrix& gathered, bool gathers_inputs,

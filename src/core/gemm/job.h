@@ -24,7 +24,7 @@ enum class Epilogue : uint8_t {
 
 /// So many of the activation's columns add up to one of `dots`.
 constexpr int kDotColumns = 64;
-constexpr int kPackedDotColumns = 32;  // This holds where the weights are the left operand.
+constexpr int kPackedDotColumns = 32;  // This holds in Hopper's packed GEMM.
 
 struct GemmJob {
   Epilogue epilogue;

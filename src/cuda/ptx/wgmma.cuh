@@ -86,14 +86,13 @@ __device__ __forceinline__ void wgmma_e4m3(float (&d)[64], uint64_t a, uint64_t 
 /// This does so for b [32, kWidth], with a in registers as mma.m16n8k32 has it.
 template <bool kAdds, int kWidth>
 __device__ __forceinline__ void wgmma_e4m3(float (&d)[64], uint4 a, uint64_t b) {
-  static_assert(kWidth % 32 == 0 && kWidth <= 128);
+  static_assert(kWidth == 32 || kWidth == 64);
 #define TOKENYARD_WIDTH(n, accumulators)                                               \
   if constexpr (kWidth == n)                                                           \
     asm volatile(TOKENYARD_WGMMA_E4M3(n, accumulators) "{%64,%65,%66,%67}, %68, %69, 1, 1;" \
                  : TOKENYARD_F64(0)                                                    \
                  : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int{kAdds}));
   TOKENYARD_WIDTH(32, TOKENYARD_D16) TOKENYARD_WIDTH(64, TOKENYARD_D32)
-  TOKENYARD_WIDTH(96, TOKENYARD_D48) TOKENYARD_WIDTH(128, TOKENYARD_D64)
 #undef TOKENYARD_WIDTH
 }
 // clang-format on

@@ -77,7 +77,7 @@ TEST(Choice, PackedWeightsStreamLongerUnlessHoppersGemmFillsTheGpu) {
   Layer adapted = packed_layer();
   adapted.down.lora.a.rows = 8;
   expect_switch(adapted, kHopper, 4 * 128, kPackedStream, kSm90PackedGemm);
-  expect_switch(packed_layer(), kHopper, 2 * 128 - 1, kPackedStream, kWideTeamStream);
+  expect_switch(packed_layer(), kHopper, 3 * 128 - 1, kPackedStream, kWideTeamStream);
   expect_switch(packed_layer(11), kHopper, 32 * 11, kWideTeamStream, kSm90PackedGemm);
   expect_switch(packed_layer(10), kHopper, 20 * 10, kTeamStream, kSm90PackedGemm);
   for (const Machine& machine : {kAmpere, kPortableHopper}) {

@@ -20,7 +20,7 @@ void tokenyard::detail::cuda::sm90_fp8_gemm(const Cuda& device, const GemmJob& j
   GemmJob own = job;
   own.rows = in_pairs(job.rounded_rows.codes);
   if (job.linear.transposed) {
-    if (!is_linear && job.epilogue != Epilogue::kActivateBackward) lacks_form(kernel);
+    if (!is_linear || job.is_weighted) lacks_form(kernel);
     return packed::launch_gemm<packed::Config<T, Fp8, true, true>>(device, own);
   }
   own.linear.weight = in_pairs(packed.codes), own.linear.expert_stride = packed.expert_stride / 2;

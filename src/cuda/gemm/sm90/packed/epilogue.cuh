@@ -29,7 +29,7 @@ class WarpEpilogue {
       for (int n = 0; n < kTileRows; ++n)
         accumulator(accumulators, n % 4, n / 4) += half_of<T>(biases_[n % 4], 0);
     }
-    if (job_.epilogue == Epilogue::kLinear) return scale(accumulators);
+    if (C::kIsFp8 || job_.epilogue == Epilogue::kLinear) return scale(accumulators);
     FormulasFor<T>(job_.activation).visit_kind([&](auto kind) {
       if constexpr (C::kIsAdjoint) {
         differentiate(kind, accumulators);
@@ -233,7 +233,7 @@ class WarpEpilogue {
       for (int j = 0; j < 4; ++j)
         later[j].load(row_of<T>(job_.pre, clamped(step * kTokenStep + token_of(j))), columns);
       const int32_t row = clamped(step * kTokenStep + lane() % kTokenStep);
-      later_source = job_.schedule.tokens[row], later_weight = job_.weight<float>(row);
+      later_source = job_.source(row), later_weight = job_.weight<float>(row);
     };
     load(0);
 #pragma unroll 1

@@ -1,7 +1,7 @@
 // These are the parts of the packed kernel that only the adjoint of an FP8 product has.
 //
 // A stage is one block of K. Its products start from zero, and are scaled and added in float32.
-// The registers hold such partial sums for one of a warpgroup's two wgmmas at a time.
+// The registers hold such partial sums for half of a warpgroup's outputs and tokens at a time.
 #pragma once
 
 #include "cuda/gemm/sm90/packed/layout.cuh"
@@ -49,63 +49,78 @@ class Fp8Scales {
   PendingScales<2> pending_;
 };
 
-/// This loads 32 of K for 16 of the stage's outputs, as wgmma's left operand.
+/// This is a lane's share of a stage's codes, for 16 outputs.
 ///
 /// ldmatrix transposes pairs of bytes, so it gives a lane two of K for two outputs. Each two of its
 /// matrices make up four adjacent places of K. Half of the lanes take them in the other order,
 /// which puts the rows of a matrix in different banks.
-__device__ __forceinline__ uint4 load_transposed(SharedAddress codes, int vector, int run) {
-  const int k =
-      lane() / 16 * 16 + lane() % 8 / 2 * 4 + (lane() / 8 ^ lane() / 4) % 2 * 2 + lane() % 2;
-  const uint4 words = load_matrices<true>(codes + (vector / 8 * kStageK + run * kRun) * kRowBytes +
-                                          swizzled(k, vector % 8));
-  const uint32_t first = lane() % 4 < 2 ? 0x6420 : 0x2064;
-  const uint32_t second = first + 0x1111;
-  uint4 operand{permute_bytes(words.x, words.y, first), permute_bytes(words.x, words.y, second),
-                permute_bytes(words.z, words.w, first), permute_bytes(words.z, words.w, second)};
-  pin(operand);
-  return operand;
-}
+struct TransposedCodes {
+  uint4 runs[kStageRuns];
 
-/// This multiplies `steps` stages, for up to kWidth tokens.
+  __device__ __forceinline__ void load(SharedAddress codes, int vector) {
+    const int pair = (lane() / 8 ^ lane() / 4) % 2;
+    const int k = lane() / 16 * 16 + lane() % 8 / 2 * 4 + pair * 2 + lane() % 2;
+    const SharedAddress own = codes + vector / 8 * kStageK * kRowBytes + swizzled(k, vector % 8);
+#pragma unroll
+    for (int run = 0; run < kStageRuns; ++run)
+      runs[run] = load_matrices<true>(own + run * kRun * kRowBytes);
+  }
+
+  /// This is wgmma's left operand for a run of K.
+  [[nodiscard]] __device__ __forceinline__ uint4 operand(int run) const {
+    const uint32_t first = lane() % 4 < 2 ? 0x6420 : 0x2064;
+    const uint32_t second = first + 0x1111;
+    const auto [x, y, z, w] = runs[run];
+    uint4 words{permute_bytes(x, y, first), permute_bytes(x, y, second), permute_bytes(z, w, first),
+                permute_bytes(z, w, second)};
+    pin(words);
+    return words;
+  }
+};
+
+/// This multiplies `steps` stages, of which the first must be full, for up to kWidth tokens.
 template <class C, int kWidth>
 __device__ __forceinline__ void multiply_fp8(Accumulators& accumulators, typename C::State& state,
                                              int steps, int warp) {
-  // The registers do not hold partial sums for the widest tile.
-  constexpr int kPart = kWidth == kTileRows ? kWidth / 2 : kWidth;
-  float partial[kTileRows / 2] = {};
-  wgmma_wait(partial);
+  constexpr int kPart = kTileRows / 2;
+  TransposedCodes codes;
+  fence_async_proxy();
+  codes.load(state.data() + C::kCodesAt, 2 * warp);
 #pragma unroll 1
   for (; steps > 0; --steps, state.advance()) {
-    state.await_full();
-    fence_async_proxy();
 #pragma unroll
     for (int f = 0; f < 2; ++f) {
       uint4 a[kStageRuns];
 #pragma unroll
-      for (int run = 0; run < kStageRuns; ++run)
-        a[run] = load_transposed(state.data() + C::kCodesAt, 2 * warp + f, run);
-#pragma unroll
-      for (int first = 0; first < kWidth; first += kPart) {
-        const uint64_t b = matrix_descriptor<0>(state.data(), first * kRowBytes);
+      for (int run = 0; run < kStageRuns; ++run) a[run] = codes.operand(run);
+      const auto multiply_part = [&]<int kFirst, int kCount>() {
+        constexpr bool kIsLast = kFirst + kCount == kWidth;
+        const uint64_t b = matrix_descriptor<0>(state.data(), kFirst * kRowBytes);
+        float partial[kTileRows / 2];  // The first wgmma does not read these.
         wgmma_fence();
-        wgmma_e4m3<false, kPart>(partial, a[0], b);
+        wgmma_e4m3<false, kCount>(partial, a[0], b);
 #pragma unroll
         for (int run = 1; run < kStageRuns; ++run)
-          wgmma_e4m3<true, kPart>(partial, a[run], b + 2 * run);
+          wgmma_e4m3<true, kCount>(partial, a[run], b + 2 * run);
         wgmma_commit();
-        uint4 factors[kPart / kTokenStep];
+        if (kIsLast) {
+          const auto next = f == 0 ? state : state.next_if(steps > 1);
+          if (f == 1) next.await_full(), fence_async_proxy();
+          codes.load(next.data() + C::kCodesAt, 2 * warp + 1 - f);
+        }
+        uint4 factors[kCount / kTokenStep];
 #pragma unroll
-        for (int i = 0; i < kPart / kTokenStep; ++i)
-          factors[i] = C::scales_of(state).factors[warp / 4][first / kTokenStep + i][lane() % 4];
+        for (int i = 0; i < kCount / kTokenStep; ++i)
+          factors[i] = C::scales_of(state).factors[warp / 4][kFirst / kTokenStep + i][lane() % 4];
         wgmma_wait(partial);
-        promote<kPart / 2>(accumulators[f] + first / 2, partial, [&](int i) {
+        if (kIsLast && f == 1) state.template release<true>(), state.let_second_follow(warp);
+        promote<kCount / 2>(accumulators[f] + kFirst / 2, partial, [&](int i) {
           return float_from_bits(word_of(factors[i / 8], i / 4 % 2 * 2 + i % 2));
         });
-      }
+      };
+      multiply_part.template operator()<0, lesser(kWidth, kPart)>();
+      if constexpr (kWidth > kPart) multiply_part.template operator()<kPart, kWidth - kPart>();
     }
-    state.template release<true>();
-    state.let_second_follow(warp);
   }
 }
 

@@ -89,14 +89,12 @@ class Consumer {
       stage_.await_full();
       const Codes codes[] = {shared_at<Codes>(stage_.codes() + places_[0]),
                              shared_at<Codes>(stage_.codes() + places_[1])};
-      // The next scales are asked for once these have been used, or using one would wait for them.
-      const Runs runs(own_.dtype, scales_, k_ < packed_.cols);
-      k_ += kStageK;
-      load_scales();
       wgmma_wait(accumulators);
       if (step > 0) release(previous);
       Weights weights;
-      dequantize(runs, codes, weights);
+      dequantize(Runs(own_.dtype, scales_, k_ < packed_.cols), codes, weights);
+      k_ += kStageK;
+      load_scales();
       if (count <= 16) {
         start_products<16>(accumulators, weights);
       } else if (count <= 32) {
