@@ -3,13 +3,14 @@
 import argparse
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
 import tokenyard
+from tokenyard._formats.formats import FormatName
 
 WINDOW, WINDOWS, NEW_TOKENS = 256, 8, 32
 
@@ -17,7 +18,11 @@ WINDOW, WINDOWS, NEW_TOKENS = 256, 8, 32
 def stored_bytes(tensor: Tensor) -> int:
     if not isinstance(tensor, tokenyard.QuantizedWeight):
         return tensor.nbytes
-    return sum(t.nbytes for t in (tensor.codes, tensor.scales, tensor.zeros) if t is not None)
+    return sum(
+        t.nbytes
+        for t in (tensor.codes, tensor.scales, tensor.zeros, tensor.row_scales)
+        if t is not None
+    )
 
 
 def prefill_rate(model: Any, window: Tensor) -> float:
@@ -51,7 +56,7 @@ def main() -> None:
     windows = tokens[: WINDOW * WINDOWS].view(WINDOWS, 1, WINDOW).to(device)
 
     ways: dict[str, Any] = dict.fromkeys(["grouped_mm", "eager", "bf16"])
-    ways |= {format: format for format in ("fp8", "mxfp4", "int4")}
+    ways |= {format: format for format in get_args(FormatName)}
     models = {}
     for name, format in ways.items():
         model = tokenyard.hf.load(args.model, quantize=format, dtype=torch.bfloat16)

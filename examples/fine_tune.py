@@ -24,7 +24,11 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("model", help="a name such as ibm-granite/granite-3.1-1b-a400m-instruct, or a folder")
     add("text", type=Path)
-    add("--quantize", choices=["fp8", "mxfp4", "int4"], help="pack the experts while loading")
+    add(
+        "--quantize",
+        choices=["fp8", "int8", "mxfp4", "nvfp4", "int4"],
+        help="pack the experts while loading",
+    )
     add("--rank", type=int, default=8)
     add("--steps", type=int, default=40)
     add("--length", type=int, default=256, help="tokens in a sequence")

@@ -18,7 +18,9 @@ def main() -> None:
     parser.add_argument("--prompt", default="A mixture of experts is")
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    parser.add_argument("--quantize", choices=["fp8", "mxfp4", "int4"], help="pack the experts")
+    parser.add_argument(
+        "--quantize", choices=["fp8", "int8", "mxfp4", "nvfp4", "int4"], help="pack the experts"
+    )
     args = parser.parse_args()
 
     on_gpu = torch.cuda.is_available() and tokenyard.build_info()["cuda_architectures"]

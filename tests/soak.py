@@ -17,7 +17,7 @@ import torch
 import tokenyard as ty
 
 EXPERTS, HIDDEN, WIDTH, K = 32, 2048, 768, 4
-FORMATS = ("fp8", "mxfp4", "int4")
+FORMATS = ("fp8", "mxfp4", "int4", "nvfp4", "int8")
 
 
 @cache

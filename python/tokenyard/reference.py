@@ -226,8 +226,10 @@ def _per_value(per_block: Tensor, block: Block, shape: torch.Size) -> Tensor:
 
 
 def _factors(weight: QuantizedWeight) -> Tensor:
-    scales = weight.scales
-    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+    scales, byte_scales = weight.scales, FORMATS[weight.format].byte_scales
+    if byte_scales and scales.dtype == torch.uint8:
+        scales = scales.view(byte_scales)
+    return scales.float() * (1 if weight.row_scales is None else weight.row_scales[..., None])
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
@@ -235,10 +237,10 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     if weight._is_transposed:
         return dequantize(cast(QuantizedWeight, weight.mT), dtype).mT
     codes = weight.codes
-    if weight.format != "fp8":
+    if FORMATS[weight.format].per_byte == 2:
         codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
     values = codes.float()
-    if weight.format == "mxfp4":
+    if weight.format in ("mxfp4", "nvfp4"):
         values = values.new_tensor(_E2M1 + [-size for size in _E2M1])[codes.long()]
     if weight.format == "int4":
         values -= 8 if weight.zeros is None else _per_value(weight.zeros, weight.block, codes.shape)
@@ -254,6 +256,7 @@ def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) 
         for side in (-values, values)
     )
     size, tiny, zeros = low.maximum(high), torch.finfo(torch.float32).tiny, None
+    row_scales = None
 
     def over(tensor: Tensor, number: float) -> Tensor:  # A GPU would multiply by the reciprocal.
         return tensor / torch.full_like(tensor, number)
@@ -263,6 +266,15 @@ def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) 
     elif format == "mxfp4":
         mantissa, exponent = over(size.double().clamp(min=tiny), 7).frexp()
         scales = ((exponent - (mantissa == 0.5).int()).clamp(-126, 125) + 127).to(torch.uint8)
+    elif format == "nvfp4":
+        least = over(size.amax((1, 2)), 6 * 448).clamp(min=2.0**-117)
+        mantissa = least.frexp().mantissa
+        row_scales = least.where(mantissa == 0.5, least / mantissa)[:, None].repeat(
+            1, size.shape[1]
+        )
+        scales = over(size / row_scales[..., None], 6).to(torch.float8_e4m3fn)
+    elif format == "int8":
+        scales = over(size, 127).clamp(min=tiny).bfloat16()
     else:
         scales = (over(high, 15) + over(low, 15)).clamp(min=tiny).bfloat16()
         zeros = (low / scales).round().clamp(0, 15).to(torch.uint8)
@@ -271,6 +283,9 @@ def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) 
         if format == "fp8":
             codes = scaled.clamp(-448, 448).to(torch.float8_e4m3fn)
             return QuantizedWeight(format, codes, scales, block=block)
+        if format == "int8":
+            codes = scaled.round().clamp(-128, 127).to(torch.int8)
+            return QuantizedWeight(format, codes, scales, block=block)
         if zeros is None:
             even_first = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7], device=values.device)
             distances = (scaled.abs()[..., None] - values.new_tensor(_E2M1)[even_first]).abs()
@@ -278,10 +293,10 @@ def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) 
         else:
             nibbles = (scaled.round() + _per_value(zeros, block, values.shape)).clamp(0, 15)
         codes = (nibbles[..., ::2] + 16 * nibbles[..., 1::2]).to(torch.uint8)
-        return QuantizedWeight(format, codes, scales, zeros, block=block)
+        return QuantizedWeight(format, codes, scales, zeros, block=block, row_scales=row_scales)
 
-    factors = scales.view(torch.float8_e8m0fnu) if format == "mxfp4" else scales
-    scaled = values / _per_value(factors.float(), block, values.shape)
+    factors = _per_value(_factors(nearest(values)), block, values.shape)
+    scaled = (values / factors).where(factors > 0, 0)
     # A value whose nearest code would overflow the weight's dtype takes the next one towards zero.
     while (
         overflows := dequantize(nearest(scaled), weight.dtype).isinf() & values.isfinite()

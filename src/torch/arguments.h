@@ -12,12 +12,13 @@ struct WeightArguments {
   Tensor weight;
   OptionalTensor scales;
   OptionalTensor zeros;
+  OptionalTensor row_scales;
   /// These are the format, and the block's outputs and inputs.
   std::vector<int64_t> packing;
 
   void visit(auto&& field) {
     field("weight", weight), field("scales", scales), field("zeros", zeros),
-        field("packing", packing);
+        field("row_scales", row_scales), field("packing", packing);
   }
 
   [[nodiscard]] bool is_packed() const { return scales.has_value(); }

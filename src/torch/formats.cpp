@@ -19,7 +19,9 @@ std::tuple<> quantize_op(WeightArguments& out, const Tensor& values) {
            like.block,
            {writable(call, "codes", out.weight),
             writable(call, "scales", out.scales.value_or(out.weight)),
-            out.zeros ? std::optional(writable(call, "zeros", *out.zeros)) : std::nullopt});
+            out.zeros ? std::optional(writable(call, "zeros", *out.zeros)) : std::nullopt,
+            out.row_scales ? std::optional(writable(call, "row_scales", *out.row_scales))
+                           : std::nullopt});
   return {};
 }
 
@@ -39,7 +41,7 @@ std::string formats_op() {
     };
     add(info.name, info.code_dtype, info.codes_per_byte, info.has_zeros, info.takes_float_scales,
         info.byte_scale_dtype, detail::name_of(info.fitted_scales), info.block.outputs,
-        info.block.inputs, info.has_fixed_block);
+        info.block.inputs, info.has_fixed_block, info.has_row_scales);
     text.back() = '\n';
   }
   return text;
@@ -72,7 +74,9 @@ QuantizedWeight WeightArguments::view(Call& call, Name name) const {
           .expert_stride = strides[0],
           .scales = call.matrix("the scales", *scales),
           .zeros = zeros ? std::optional(call.matrix("the zeros", *zeros)) : std::nullopt,
-          .block = {packing[1], packing[2]}};
+          .block = {packing[1], packing[2]},
+          .row_scales = row_scales ? std::optional(call.matrix("the row scales", *row_scales))
+                                   : std::nullopt};
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tokenyard, library) {

@@ -10,7 +10,8 @@ ROOT = Path(__file__).parents[2]
 DATA = Path(__file__).parent / "data"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-FORMATS = ["fp8", "mxfp4", "int4"]
+FORMATS = ["fp8", "mxfp4", "int4", "nvfp4", "int8"]
+EIGHT_BITS = ["fp8", "int8"]
 # One rounding, relative to the largest value.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 4e-6, torch.float16: 6e-4, torch.bfloat16: 4.5e-3}
 # The roundings on the way through two GEMMs, relative to the result's norm.
@@ -84,5 +85,27 @@ def layouts(tensor):
 
 def parts(weight):
     """A QuantizedWeight's tensors, as bytes."""
-    tensors = weight.codes, weight.scales, weight.zeros
+    tensors = weight.codes, weight.scales, weight.zeros, weight.row_scales
     return [t.contiguous().view(torch.uint8) for t in tensors if t is not None]
+
+
+def any_codes(format, octets):
+    """Bytes as a format's codes, of which none is NaN."""
+    if format == "fp8":
+        return octets.where(octets % 128 != 127, 0).view(torch.float8_e4m3fn)
+    return octets.view(torch.int8) if format == "int8" else octets
+
+
+def every_code(format, outputs, inputs):
+    """A weight that has each code, with scales that keep every value exact in 16 bits."""
+    count = outputs * inputs // (1 if format in EIGHT_BITS else 2)
+    codes = any_codes(format, (torch.arange(count) * 77 % 256).byte().view(1, outputs, -1))
+    block = 1, 16 if format == "nvfp4" else 32
+    exponents = torch.randint(-3, 3, (1, outputs, inputs // block[1]))
+    scales = (exponents + 127).byte() if format == "mxfp4" else 2.0**exponents
+    zeros = torch.randint(16, scales.shape).byte() if format == "int4" else None
+    if format != "nvfp4":
+        return ty.QuantizedWeight(format, codes, scales, zeros, block=block)
+    scales = any_codes("fp8", torch.randint(256, scales.shape).byte())
+    row_scales = 2.0 ** torch.randint(-3, 3, (1, outputs))
+    return ty.QuantizedWeight(format, codes, scales, row_scales=row_scales)

@@ -1,5 +1,6 @@
 """These are the tensors that each packed format is made of. C++ knows what their bits mean."""
 
+from collections.abc import Callable
 from itertools import starmap
 from typing import Any, Literal, NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from tokenyard._runtime import checks
 from tokenyard._runtime.operator import bare_operator
 
-FormatName = Literal["fp8", "mxfp4", "int4"]
+FormatName = Literal["fp8", "mxfp4", "int4", "nvfp4", "int8"]
 Block = tuple[int, int]
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -28,10 +29,14 @@ class Format(NamedTuple):
     """`quantize` gives scales of this dtype."""
     block: Block
     has_fixed_block: bool
+    has_row_scales: bool
 
 
 def _parsed(number: int, line: str) -> tuple[str, Format]:
-    name, codes, per_byte, zeros, floats, byte, fitted, outputs, inputs, fixed = line.split(",")
+    name, codes, per_byte, zeros, floats, byte, fitted, *rest = line.split(",")
+    outputs, inputs, fixed, row_scales = rest
+    if byte == "float8_e4m3fn":  # Checkpoints have e8m0 as plain bytes, but e4m3 in its own dtype.
+        fitted = byte
     byte_scales = getattr(torch, byte) if byte else None
     return name, Format(
         number,
@@ -43,10 +48,29 @@ def _parsed(number: int, line: str) -> tuple[str, Format]:
         fitted_scales=getattr(torch, fitted),
         block=(int(outputs), int(inputs)),
         has_fixed_block=fixed == "1",
+        has_row_scales=row_scales == "1",
     )
 
 
 FORMATS = dict(starmap(_parsed, enumerate(bare_operator("formats")().splitlines())))
+
+
+class Parts(NamedTuple):
+    """These are the tensors of a packed weight. Each has the experts first."""
+
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None = None
+    row_scales: Tensor | None = None
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Parts":
+        codes, scales, zeros, row_scales = self
+        return Parts(
+            change(codes),
+            change(scales),
+            None if zeros is None else change(zeros),
+            None if row_scales is None else change(row_scales),
+        )
 
 
 def format_of(packing: list[int]) -> Format:
@@ -77,27 +101,31 @@ def grid_of(shape: tuple[int, ...], block: Block) -> tuple[int, int, int]:
     return shape[0], -(-shape[1] // block[0]), -(-shape[2] // block[1])
 
 
-def check_parts(
-    name: str, codes: Tensor, scales: Tensor, zeros: Tensor | None, block: Block
-) -> None:
-    op, traits = "QuantizedWeight", FORMATS[name]
+def check_layout(name: str, parts: Parts, block: Block) -> None:
+    """Checks all that the dtypes and shapes tell."""
+    op, traits, codes = "QuantizedWeight", FORMATS[name], parts.codes
     checks.dimensions(op, "codes", codes, "E", "out", "in" if traits.per_byte == 1 else "in / 2")
-    checks.tensor(op, "scales", scales)
-    checks.optional_tensor(op, "zeros", zeros)
-    if zeros is not None and not traits.has_zeros:
-        raise ValueError(f"{op}: zeros were given, but {name} has none")
-    parts = {
-        "codes": (codes, (traits.codes,)),
-        "scales": (scales, traits.scales),
-        "zeros": (zeros, (torch.uint8,)),
-    }
+    checks.tensor(op, "scales", parts.scales)
     grid = grid_of((*codes.shape[:2], codes.shape[2] * traits.per_byte), block)
-    for part, (tensor, dtypes) in parts.items():
-        if tensor is not None and tensor.dtype not in dtypes:
+    rules = {
+        "codes": ((traits.codes,), codes.shape, "codes"),
+        "scales": (traits.scales, grid, f"blocks of {block} in codes"),
+        "zeros": ((torch.uint8,) * traits.has_zeros, grid, f"blocks of {block} in codes"),
+        "row_scales": ((torch.float32,) * traits.has_row_scales, codes.shape[:2], "codes"),
+    }
+    for (part, (dtypes, shape, source)), tensor in zip(rules.items(), parts, strict=True):
+        checks.optional_tensor(op, part, tensor)
+        if tensor is None:
+            continue
+        if not dtypes:
+            raise ValueError(f"{op}: {part} were given, but {name} has none")
+        if tensor.dtype not in dtypes:
             allowed = " or ".join(str(dtype) for dtype in dtypes)
             raise ValueError(f"{op}: {part} has dtype {tensor.dtype}, but {name} needs {allowed}")
-        if tensor is not None and part != "codes":
-            checks.like(op, part, tensor, grid, f"blocks of {block} in codes", codes)
+        checks.like(op, part, tensor, shape, source, codes)
+
+
+def check_zeros(zeros: Tensor | None) -> None:
     has_values = type(zeros) is Tensor and not zeros.is_meta and zeros.numel() > 0
     if zeros is not None and has_values and (largest := int(zeros.max())) > 15:
-        raise ValueError(f"{op}: zeros holds {largest}, but each must be 0 to 15")
+        raise ValueError(f"QuantizedWeight: zeros holds {largest}, but each must be 0 to 15")

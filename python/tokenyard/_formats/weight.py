@@ -12,7 +12,9 @@ from tokenyard._formats.formats import (
     FORMATS,
     Block,
     FormatName,
-    check_parts,
+    Parts,
+    check_layout,
+    check_zeros,
     checked_block,
     format_named,
     grid_of,
@@ -53,14 +55,15 @@ class QuantizedWeight(Tensor):
     other operation raises TypeError, so that nothing is unpacked unawares.
 
     Args:
-        format: "fp8", "mxfp4" or "int4".
-        codes: float8_e4m3fn `[E, out, in]`, or in four bits uint8 `[E, out, in / 2]` with the low
-            nibble first. They are not copied if their rows are dense.
-        scales: one for each block. fp8 takes floats or e8m0, mxfp4 e8m0, and int4 floats. e8m0 is
-            uint8 or float8_e8m0fnu.
+        format: "fp8", "mxfp4", "int4", "nvfp4" or "int8".
+        codes: float8_e4m3fn or int8 `[E, out, in]`, or in four bits uint8 `[E, out, in / 2]` with
+            the low nibble first. They are not copied if their rows are dense.
+        scales: one for each block. fp8 takes floats or e8m0, mxfp4 e8m0, nvfp4 float8_e4m3fn, and
+            the integer formats floats. e8m0 is uint8 or float8_e8m0fnu.
         zeros: for int4, uint8 shaped like `scales`. None stands for 8.
-        block: the (outputs, inputs) that share a scale: by default (128, 128) for fp8, and
-            otherwise (1, 32). The last block each way may be short.
+        block: the (outputs, inputs) that share a scale: by default (128, 128) for fp8, (1, 16) for
+            nvfp4, (1, 128) for int8, and otherwise (1, 32). The last block each way may be short.
+        row_scales: for nvfp4, float32 `[E, out]` that multiply the scales. None stands for 1.
 
     >>> codes = torch.full((1, 1, 16), 0x9A, dtype=torch.uint8)
     >>> weight = QuantizedWeight("int4", codes, torch.full((1, 1, 1), 0.5))
@@ -74,6 +77,7 @@ class QuantizedWeight(Tensor):
     codes: Tensor
     scales: Tensor
     zeros: Tensor | None
+    row_scales: Tensor | None = None  # Older pickles lack this.
     block: Block
     _is_transposed: bool
 
@@ -85,16 +89,17 @@ class QuantizedWeight(Tensor):
         zeros: Tensor | None = None,
         *,
         block: Block | None = None,
+        row_scales: Tensor | None = None,
     ) -> "QuantizedWeight":
         format_named("QuantizedWeight", format)
         block = checked_block("QuantizedWeight", format, block)
-        check_parts(format, codes, scales, zeros, block)
-        return assemble(
-            _Facts(format, block, torch.bfloat16),
-            codes.detach() if codes.stride(2) == 1 else codes.detach().contiguous(),
-            scales.detach().contiguous(),
-            None if zeros is None else zeros.contiguous(),
+        parts = Parts(codes, scales, zeros, row_scales)
+        check_layout(format, parts, block)
+        check_zeros(zeros)
+        parts = parts.mapped(
+            lambda t: t.detach() if t is codes and t.stride(2) == 1 else t.detach().contiguous()
         )
+        return assemble(_Facts(format, block, torch.bfloat16), parts)
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         """`__new__` has done it all."""
@@ -122,12 +127,12 @@ class QuantizedWeight(Tensor):
 
     def share_memory_(self) -> "QuantizedWeight":
         """The weight has no storage of its own, so this shares its parts."""
-        for part in self._parts():
+        for part in self._tensors():
             part.share_memory_()
         return self
 
     def is_shared(self) -> bool:
-        return all(part.is_shared() for part in self._parts())
+        return all(part.is_shared() for part in self._tensors())
 
     @property
     def data(self) -> Tensor:
@@ -140,10 +145,10 @@ class QuantizedWeight(Tensor):
             raise _unsupported("taking a plain tensor's data")
         torch._C.TensorBase.data.__set__(self, other)  # type: ignore[attr-defined]
         self.format, self.block, _, self._is_transposed = other._facts()
-        self.codes, self.scales, self.zeros = other.codes, other.scales, other.zeros
+        self.codes, self.scales, self.zeros, self.row_scales = other._parts()
 
     def _operands(self) -> tuple[Any, ...]:
-        return self.codes, self.scales, self.zeros, [FORMATS[self.format].number, *self.block]
+        return *self._parts(), [FORMATS[self.format].number, *self.block]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_version_of_pickle": _PICKLE_VERSION}
@@ -157,25 +162,27 @@ class QuantizedWeight(Tensor):
             )
         vars(self).update({k: v for k, v in state.items() if k != "_version_of_pickle"})
 
-    def _parts(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self.__tensor_flatten__()[0]]
+    def _parts(self) -> Parts:
+        return Parts(self.codes, self.scales, self.zeros, self.row_scales)
+
+    def _tensors(self) -> list[Tensor]:
+        return [part for part in self._parts() if part is not None]
 
     def _facts(self) -> _Facts:
         return _Facts(self.format, self.block, self.dtype, self._is_transposed)
 
     def _mapped(self, change: Callable[[Tensor], Tensor], **facts: Any) -> "QuantizedWeight":
-        zeros = None if self.zeros is None else change(self.zeros)
-        changed = self._facts()._replace(**facts)
-        return assemble(changed, change(self.codes), change(self.scales), zeros)
+        return assemble(self._facts()._replace(**facts), self._parts().mapped(change))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return ["codes", "scales"] + ["zeros"] * (self.zeros is not None), tuple(self._facts())
+        names = [name for name in Parts._fields if getattr(self, name) is not None]
+        return names, tuple(self._facts())
 
     @staticmethod
     def __tensor_unflatten__(
         parts: dict[str, Tensor], facts: tuple[Any, ...], size: Any, stride: Any
     ) -> "QuantizedWeight":
-        return assemble(_Facts(*facts), parts["codes"], parts["scales"], parts.get("zeros"))
+        return assemble(_Facts(*facts), Parts(**parts))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -200,26 +207,26 @@ def _stored_shape(format: str, codes: Tensor) -> tuple[int, int, int]:
     return codes.shape[0], codes.shape[1], codes.shape[2] * FORMATS[format].per_byte
 
 
-def assemble(facts: _Facts, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> QuantizedWeight:
+def assemble(facts: _Facts, parts: Parts) -> QuantizedWeight:
     """Makes one from parts that are known to fit."""
-    experts, outputs, inputs = _stored_shape(facts.format, codes)
+    experts, outputs, inputs = _stored_shape(facts.format, parts.codes)
     order = -1 if facts.is_transposed else 1
     weight: QuantizedWeight = Tensor._make_wrapper_subclass(
         QuantizedWeight,
         (experts, *(outputs, inputs)[::order]),
         strides=(outputs * inputs, *(inputs, 1)[::order]),
         dtype=facts.dtype,
-        device=codes.device,
+        device=parts.codes.device,
     )
     weight.format, weight.block, _, weight._is_transposed = facts
-    weight.codes, weight.scales, weight.zeros = codes, scales, zeros
+    weight.codes, weight.scales, weight.zeros, weight.row_scales = parts
     return weight
 
 
 def parts_of(weight: Tensor, name: str) -> tuple[Any, ...]:
-    """Gives any weight as the operators take it: values or codes, scales, zeros and packing."""
+    """Gives any weight as the operators take it: its values or its parts, and its packing."""
     if not isinstance(weight, QuantizedWeight):
-        return weight, None, None, []
+        return weight, None, None, None, []
     if weight._is_transposed:
         raise ValueError(
             f"{name} is a transposed QuantizedWeight, but must be packed along its inputs"
@@ -254,11 +261,12 @@ def _copied(weight: QuantizedWeight, other: Tensor, non_blocking: bool = False) 
         return None
 
     def layout(w: QuantizedWeight) -> tuple[Any, ...]:
-        return w.format, w.shape, w.block, w.scales.dtype, w.zeros is None, w._is_transposed
+        parts = w.__tensor_flatten__()[0]
+        return w.format, w.shape, w.block, w.scales.dtype, parts, w._is_transposed
 
     if layout(weight) != layout(other):
         raise ValueError(f"cannot copy {other!r} into {weight!r}, which is packed otherwise")
-    for part, source in zip(weight._parts(), other._parts(), strict=True):
+    for part, source in zip(weight._tensors(), other._tensors(), strict=True):
         part.copy_(source, non_blocking)
     return weight
 
@@ -279,6 +287,7 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
 def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) -> QuantizedWeight:
     """Packs `[E, out, in]` floats. Each block gets a scale that fits it, and in int4 a zero.
 
+    In nvfp4, all rows of an expert get one row scale, which is a power of two.
     Each value then takes the nearest code that is finite in the weight's dtype, the same on every
     device. It refuses NaN and infinity, and so waits for the device.
     `format` and `block` are as in `QuantizedWeight`.
@@ -297,18 +306,19 @@ def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) 
     if inputs % traits.per_byte != 0:
         raise ValueError(f"{op}: {format} needs an even number of inputs, but weight has {inputs}")
     weight, grid = weight.detach(), grid_of(weight.shape, block)
-    packed = assemble(
-        _Facts(format, block, weight.dtype),
+    parts = Parts(
         weight.new_empty(experts, outputs, inputs // traits.per_byte, dtype=traits.codes),
         weight.new_empty(grid, dtype=traits.fitted_scales),
         weight.new_empty(grid, dtype=torch.uint8) if traits.has_zeros else None,
+        weight.new_ones(experts, outputs, dtype=torch.float32) if traits.has_row_scales else None,
     )
+    packed = assemble(_Facts(format, block, weight.dtype), parts)
     step = max(1, _CHUNK // max(1, outputs * inputs))
     for first in range(0, experts, step):
         part = packed._mapped(lambda t, first=first: t[first : first + step])  # type: ignore[misc]
         _quantize(*part._operands(), weight[first : first + step])
     scales = packed.scales
-    if scales.dtype == torch.uint8 and traits.byte_scales:
+    if scales.element_size() == 1 and traits.byte_scales:
         scales = scales.view(traits.byte_scales).bfloat16()
     is_nan = scales.isnan()
     if not weight.is_meta and is_nan.any():

@@ -49,8 +49,12 @@ def has_hook(module: torch.nn.Module) -> bool:
     return hasattr(module, "is_transposed") and hasattr(module, "has_gate")
 
 
+def is_llama4_experts(module: torch.nn.Module) -> bool:
+    return type(module).__name__ in ("Llama4TextExperts", "RoutedExperts")
+
+
 def weight_names(module: Any) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
 
 
 def allows_fp8(module: Any) -> bool:

@@ -7,7 +7,13 @@ from torch.nn import Module
 
 from tokenyard._experts.activation import Activation
 from tokenyard._runtime import checks
-from tokenyard.hf._forward import has_hook, is_peft_wrapper, register, unknown_option
+from tokenyard.hf._forward import (
+    has_hook,
+    is_llama4_experts,
+    is_peft_wrapper,
+    register,
+    unknown_option,
+)
 from tokenyard.hf._gates import activation_of, plain_gate_of
 
 _UNKNOWN_GATE = "its gate is not one that an Activation expresses"
@@ -36,7 +42,7 @@ def _holds_experts(name: str, module: Module) -> bool:
 
 
 def _switch(parent: Module, experts: Any) -> str:
-    if type(experts).__name__ in ("Llama4TextExperts", "RoutedExperts"):
+    if is_llama4_experts(experts):
         from tokenyard.hf import _llama4
 
         if reason := _llama4.take_over(parent, experts):

@@ -1,157 +1,200 @@
 """transformers calls these while it loads and saves a model with packed experts."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from tokenyard._formats.formats import FORMATS
+from tokenyard._formats.formats import FORMATS, FormatName
 from tokenyard._formats.weight import QuantizedWeight, quantize
-from tokenyard.hf import _checkpoint, _schemes
-from tokenyard.hf._checkpoint import Files, Stack
-from tokenyard.hf._forward import has_hook, weight_names
+from tokenyard.hf import _dialects
+from tokenyard.hf._dialects.dialect import OP, Config, Dialect, Scheme
+from tokenyard.hf._files import Files
+from tokenyard.hf._manifest import Manifest
+from tokenyard.hf._patch import patch
+from tokenyard.hf._places import Places
+from tokenyard.hf._saving import Layout, is_misread
+from tokenyard.hf._stacks import Piece, Stack, read_stack, to_be_packed
+
+
+@dataclass
+class Source:
+    """This is a checkpoint while it is loaded."""
+
+    files: Files
+    dialect: Dialect | None
+    is_hidden: bool
+    quantize: FormatName | None
+    key_mapping: dict[str, str] | None
+    any_size: bool
+    state: dict[str, Any] = field(default_factory=dict)
+    """The quantizer fills this state dict, once the model's outline exists."""
+    errors: list[ValueError] = field(default_factory=list)
 
 
 class Request(QuantizationConfigMixin):
-    """Carries `load`'s arguments to the quantizer."""
+    """Carries the checkpoint to the quantizer."""
 
-    def __init__(self, published: dict[str, Any], scheme: _schemes.Scheme) -> None:
+    def __init__(self, source: Source) -> None:
         self.quant_method: Any = "tokenyard"
-        self.published, self.scheme = published, scheme
-        self.key_mapping: dict[str, str] | None = None
-        self.state: dict[str, Any] | None = None
-        """For a packed checkpoint, the state dict that the quantizer is to fill."""
-        self.paths: list[str] = []
-        self.errors: list[ValueError] = []
+        self.source: Source | None = source
 
     def __deepcopy__(self, memo: Any) -> "Request":
-        """transformers copies the configuration, but `state` and `errors` must stay shared."""
+        """transformers copies the configuration, but the source must stay shared."""
         return self
 
-    def to_dict(self) -> dict[str, Any]:
-        return dict(self.published)
+    def to_dict(self) -> Config:
+        return {"quant_method": self.quant_method}
 
 
-def _stacks_of(model: Any) -> dict[str, Stack]:
-    """Each has its own name as its stem so far."""
-    stacks = {}
-    for prefix, module in model.named_modules():
-        for own in weight_names(module) if has_hook(module) else ():
-            weight, name = getattr(module, own), f"{prefix}.{own}"
-            experts, outputs, inputs = (weight.mT if module.is_transposed else weight).shape
-            stacks[name] = Stack((experts, outputs, inputs), module.is_transposed, [[name]])
-    return stacks
+@dataclass
+class Pending:
+    """transformers slices each value of a state dict, when it comes to load that."""
+
+    shape: tuple[int, ...]
+    make: Callable[[slice], Tensor]
+    """It is given the range of the first dimension."""
+
+    def get_shape(self) -> list[int]:
+        return list(self.shape)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        first, *rest = index if isinstance(index, tuple) else [slice(None)]
+        tensor = self.make(first)
+        if all(len(range(n)[own]) == n for n, own in zip(self.shape[1:], rest, strict=False)):
+            return tensor
+        if isinstance(tensor, QuantizedWeight):
+            raise ValueError(f"{OP}: packed experts can be split over ranks only by expert")
+        return tensor[(slice(None), *rest)].clone()
+
+
+def _first_scheme(stack: Stack) -> Scheme | None:
+    return stack.pieces[0][0].scheme if stack.pieces else None
 
 
 @register_quantizer("tokenyard")
 class Quantizer(HfQuantizer):
-    """It stays on the model, and remembers the checkpoint's keys for `save_pretrained`."""
+    """It stays on the model, and remembers the checkpoint's layout for `save_pretrained`."""
 
     quantization_config: Request
+    layout: Layout
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
-        request, self.stacks = self.quantization_config, _stacks_of(model)
-        if not self.stacks:
+        source = self.quantization_config.source
+        assert source is not None
+        places = Places(model, source.key_mapping)
+        if not places.stacks:
             raise ValueError(
-                f"hf.load: {type(model).__name__} has no experts that tokenyard can keep packed"
+                f"{OP}: {type(model).__name__} has no experts that tokenyard can keep packed"
             )
-        paths = request.paths or options.get("checkpoint_files") or []
-        files = Files(path for path in paths if str(path).endswith(".safetensors"))
-        is_packed = request.state is not None
-        packed = (
-            _schemes.find_packed(request.scheme, files.owners, files.is_narrow) if is_packed else {}
+        patch(model)  # Llama 4's blocks must change before accelerate hooks them.
+        manifest = Manifest(source.files, places, source.dialect, source.any_size)
+        source.state |= self._state(source, manifest, model.config.dtype)
+        stacks = {name: stack for name, stack in manifest.stacks.items() if _first_scheme(stack)}
+        formats = {
+            getattr(_first_scheme(stack), "format", None) for stack in manifest.stacks.values()
+        }
+        conversions = [rule for rule in places.transforms if rule.was_used()]
+        self.packs = source.quantize is not None and formats - {None} != {source.quantize}
+        dialect, carried = source.dialect, manifest.carried
+        if source.quantize is not None and self.packs:
+            is_gpt_oss = model.config.model_type == "gpt_oss"
+            (dialect, scheme), carried = _dialects.new_layout(source.quantize, is_gpt_oss), {}
+            stacks = {name: to_be_packed(name, s, scheme) for name, s in manifest.stacks.items()}
+        assert dialect is not None
+        self.layout = Layout(dialect, stacks, carried, conversions)
+        self.saved_config = dialect.with_dense(
+            manifest.dense_modules(stacks), bool(manifest.unpacked)
         )
-        used = {key for keys in packed.values() for key in keys}
-        stems = [*packed, *(key for key in files.owners if key not in used)]
-        transforms = get_model_conversion_mapping(model, request.key_mapping)
-        found = _checkpoint.find_stems(model, transforms, stems)
-        for name, stack in self.stacks.items():
-            if is_packed and name not in found:
-                raise ValueError(f"hf.load: the checkpoint has no {name} that tokenyard can read")
-            self.stacks[name] = stack._replace(stems=found.get(name, stack.stems))
-        if request.state is not None:
-            self.stacks = {
-                name: stack
-                for name, stack in self.stacks.items()
-                if any(stem in packed for stems in stack.stems for stem in stems)
-            }
-            dtype = model.config.dtype
-            request.state |= _checkpoint.state_of(request.scheme, files, packed, self.stacks, dtype)
-        self.packs = not is_packed
+        if source.is_hidden or is_misread(self.layout, places, self.packs):
+            self.saved_config = _dialects.hidden_from_others(self.saved_config)
+
+    @staticmethod
+    def _state(source: Source, manifest: Manifest, dtype: torch.dtype) -> dict[str, Pending]:
+        """Gives the checkpoint as transformers should see it: stacks whole, and all else dense."""
+        files = source.files
+        read = partial(Piece.read, dialect=source.dialect, tensor=files.tensor)
+
+        def rows(make: Callable[[], Tensor], first: slice) -> Tensor:
+            return make() if first == slice(None) else make()[first].clone()
+
+        def unpacked(piece: Any) -> Tensor:
+            weight: Any = read(piece)
+            dense: Tensor = weight.dequantize(dtype)
+            return dense.squeeze(0)
+
+        state = {
+            key: Pending(files.headers[key].shape, partial(rows, partial(files.tensor, key)))
+            for key in manifest.plain
+        }
+        for piece in manifest.unpacked:
+            assert piece.outline is not None
+            shape = piece.outline.shape[len(piece.outline) == 1 :]
+            state[piece.stem] = Pending(shape, partial(rows, partial(unpacked, piece)))
+        for name, stack in manifest.stacks.items():
+            if stack.is_by_expert or _first_scheme(stack):
+                experts, *sides = stack.shape
+                held = experts, *(sides[::-1] if stack.is_transposed else sides)
+                state[name] = Pending(held, partial(read_stack, stack, read))
+        return state
 
     def validate_environment(self, *arguments: Any, device_map: Any = None, **options: Any) -> None:
         if isinstance(device_map, dict) and "disk" in device_map.values():
-            raise ValueError("hf.load: packed experts cannot be offloaded to disk")
+            raise ValueError(f"{OP}: packed experts cannot be offloaded to disk")
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        if param_name not in self.stacks:
+        stack = self.layout.stacks.get(param_name)
+        if stack is None or (scheme := _first_scheme(stack)) is None:
             return param.element_size()
-        scheme = self.quantization_config.scheme
-        return 1 / FORMATS[scheme.format].per_byte + (0 if scheme.format == "fp8" else 3 / 32)
+        traits = FORMATS[scheme.format]
+        per_block = traits.fitted_scales.itemsize + bool(scheme.has_zeros)
+        return 1 / traits.per_byte + per_block / (scheme.block[0] * scheme.block[1])
 
     def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
-        return self.packs and param_name in self.stacks
+        return self.packs and param_name in self.layout.stacks
 
     def get_quantize_ops(self) -> Any:
         return SimpleNamespace(convert=self._pack)
 
     def _pack(self, tensors: dict[str, Any], full_layer_name: str, **options: Any) -> Any:
-        (weight,), stack = tensors.values(), self.stacks[full_layer_name]
-        weight = weight[0] if isinstance(weight, list) else weight
+        """This runs on the weight's own device."""
+        (weight,), stack = tensors.values(), self.layout.stacks[full_layer_name]
+        weight, source = (
+            weight[0] if isinstance(weight, list) else weight,
+            self.quantization_config.source,
+        )
+        assert source is not None and source.quantize is not None
         try:
             weight = weight.mT if stack.is_transposed else weight
-            if weight.shape != stack.shape:
+            if weight.shape[1:] != stack.shape[1:]:
                 raise ValueError(f"it has shape {list(weight.shape)}, not {list(stack.shape)}")
-            packed = quantize(weight, self.quantization_config.scheme.format)
+            dense = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
+            packed = quantize(dense, source.quantize)
         except ValueError as error:  # transformers would only log this.
-            self.quantization_config.errors.append(
-                ValueError(f"hf.load: {full_layer_name}: {error}")
-            )
+            source.errors.append(ValueError(f"{OP}: {full_layer_name}: {error}"))
             raise
         return {full_layer_name: packed.mT if stack.is_transposed else packed}
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
-        for name in self.stacks:
+        for name in self.layout.stacks:
             model.get_parameter(name).requires_grad_(False)
-        request = self.quantization_config
-        request.state, request.paths = None, []
-        dense = [
-            name
-            for name, module in model.named_modules()
-            if isinstance(module, torch.nn.Linear)
-            or (has_hook(module) and f"{name}.down_proj" not in self.stacks)
-        ]
-        model.config.quantization_config = _schemes.with_dense_modules(request.published, dense)
-        # Saving gives the keys their old names here, as transformers' rules do not fit packed ones.
-        self.conversions, model._weight_conversions = model._weight_conversions, []
+        self.quantization_config.source = None
+        model.config.quantization_config = vars(self).pop("saved_config")
+        model._weight_conversions = []  # transformers' own do not fit packed keys.
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         state = model.state_dict()
         if getattr(model, "_hf_peft_config_loaded", False):
             return state, {}
-        stored: dict[str, Tensor] = {}
-        for name in [name for name, tensor in state.items() if isinstance(tensor, QuantizedWeight)]:
-            if name not in self.stacks:
-                raise ValueError(
-                    f"save_pretrained: {name} is packed, but was not loaded by that name"
-                )
-            scheme = self.quantization_config.scheme
-            stored |= _checkpoint.write_stack(scheme, name, self.stacks[name], state.pop(name))
-        state = remove_tied_weights_from_state_dict(state, model)
-        model._weight_conversions = self.conversions
-        try:
-            state = revert_weight_conversion(model, state)
-        finally:
-            model._weight_conversions = []
-        return state | stored, {}
+        return self.layout.state(model, state), {}
 
     def is_serializable(self, *arguments: Any, **options: Any) -> bool:
         return True

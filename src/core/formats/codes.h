@@ -10,7 +10,8 @@
 
 namespace tokenyard::detail {
 
-/// A run is this many adjacent codes of a row. Fast kernels dequantise a run with one scale.
+/// A run is this many adjacent codes of a row. Fast kernels dequantise a run with one scale,
+/// or in nvfp4 with two.
 constexpr int kRun = 32;
 constexpr uint32_t kNanBits = 0x7fc00000;
 
@@ -31,6 +32,11 @@ struct FormatInfo {
   DType fitted_scales;
   WeightBlock block;
   bool has_fixed_block = false;
+  bool has_row_scales = false;
+
+  [[nodiscard]] constexpr bool has_two_scales_per_run() const {
+    return has_fixed_block && block.inputs == kRun / 2;
+  }
 };
 
 /// Codes fill each byte from its lowest bit. A code type adds value(code, zero), the value before
@@ -87,6 +93,28 @@ struct UInt4 : CodeLayout<4> {
   }
   TOKENYARD_INLINE static uint32_t nearest(float value, uint32_t zero) {
     return static_cast<uint32_t>(fminf(fmaxf(rintf(value) + static_cast<float>(zero), 0), 15));
+  }
+};
+
+struct SInt8 : CodeLayout<8> {
+  TOKENYARD_INLINE static float value(uint32_t code, uint32_t) {
+    return static_cast<float>(static_cast<int32_t>(code ^ 128) - 128);
+  }
+  TOKENYARD_INLINE static uint32_t nearest(float value, uint32_t) {
+    return static_cast<int32_t>(fminf(fmaxf(rintf(value), -128), 127)) & 255;
+  }
+};
+
+/// The value must be finite.
+TOKENYARD_INLINE float nearest_bfloat16(float value) {
+  const uint32_t bits = bits_of_float(value);
+  return float_from_bits((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+}
+
+struct E4m3Scale {
+  TOKENYARD_INLINE static float value(uint32_t byte) { return E4m3::value(byte, 0); }
+  TOKENYARD_INLINE static uint32_t byte_of(float value) {
+    return bits_of_float(value) == kNanBits ? 0x7f : E4m3::nearest(value, 0);
   }
 };
 

@@ -17,8 +17,7 @@ struct Int4 : UInt4 {
                                     .block = {1, 32}};
 
   TOKENYARD_INLINE static Scale fit(float low, float high) {
-    const uint32_t step = bits_of_float(greater(high / 15 - low / 15, FLT_MIN));
-    const float factor = float_from_bits((step + 0x7fff + (step >> 16 & 1)) & 0xffff0000);
+    const float factor = nearest_bfloat16(greater(high / 15 - low / 15, FLT_MIN));
     return {factor, nearest(-low / factor, 0)};
   }
 };

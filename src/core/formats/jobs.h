@@ -30,13 +30,37 @@ struct QuantizeJob {
             down * like.scales.stride + across};
   }
 
-  /// The extremes are infinite if any value is not finite.
-  template <class Format>
-  [[nodiscard]] TOKENYARD_INLINE static Scale fit(float low, float high) {
-    return -low <= FLT_MAX && high <= FLT_MAX ? Format::fit(low, high)
-                                              : Scale{float_from_bits(kNanBits)};
+  /// `row` counts through all experts.
+  [[nodiscard]] TOKENYARD_INLINE float& row_scale(int64_t row) const {
+    return const_cast<float*>(
+        like.row_scales)[row / like.rows * like.row_scale_stride + row % like.rows];
   }
 
+  /// This gives the scale that the block's values are divided by, and stores it if `stores`. The
+  /// extremes are infinite if any value is not finite. Any row scales must be ready.
+  template <class Format>
+  [[nodiscard]] TOKENYARD_INLINE Scale fit(const Place& at, float low, float high,
+                                           bool stores = true) const {
+    const float of_row = Format::kInfo.has_row_scales ? row_scale(at.row) : 1;
+    const Scale scale = -low <= FLT_MAX && high <= FLT_MAX
+                            ? Format::fit(low / of_row, high / of_row)
+                            : Scale{float_from_bits(kNanBits)};
+    if (stores) store<Format>(at, scale);
+    return {scale.factor * of_row, scale.zero};
+  }
+
+  /// This writes the byte that starts at column `col`. value_at(col) reads that row.
+  TOKENYARD_CALLS_ANY
+  template <class Format, class ValueAt>
+  TOKENYARD_INLINE void encode(int64_t row, int32_t col, Scale scale, ValueAt value_at) const {
+    uint32_t byte = 0;
+    for (int i = 0; i < Format::kPerByte && scale.factor > 0; ++i)
+      byte |= nearest_finite<Format>(value_at(col + i) / scale.factor, scale) << i * Format::kBits;
+    const_cast<uint8_t*>(like.codes_of(0, row))[col / Format::kPerByte] =
+        static_cast<uint8_t>(byte);
+  }
+
+ private:
   template <class Format>
   TOKENYARD_INLINE void store(const Place& at, Scale scale) const {
     const uint32_t bits = bits_of_float(scale.factor);
@@ -53,18 +77,6 @@ struct QuantizeJob {
       const_cast<uint8_t*>(like.zeros)[at.scale] = static_cast<uint8_t>(scale.zero);
   }
 
-  /// This writes the byte that starts at column `col`. value_at(col) reads that row.
-  TOKENYARD_CALLS_ANY
-  template <class Format, class ValueAt>
-  TOKENYARD_INLINE void encode(int64_t row, int32_t col, Scale scale, ValueAt value_at) const {
-    uint32_t byte = 0;
-    for (int i = 0; i < Format::kPerByte && scale.factor > 0; ++i)
-      byte |= nearest_finite<Format>(value_at(col + i) / scale.factor, scale) << i * Format::kBits;
-    const_cast<uint8_t*>(like.codes_of(0, row))[col / Format::kPerByte] =
-        static_cast<uint8_t>(byte);
-  }
-
- private:
   /// This returns the nearest code whose value is finite in the weight's own dtype. Each step
   /// towards zero is smaller than the gap between any two codes.
   template <class Format>

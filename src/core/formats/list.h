@@ -1,7 +1,8 @@
 // The kernels' tables, the build's instances and Python's table all come from this list.
 //
 // A format derives from its `Code`, and names its `ByteScale` and its `kInfo`. Its fit(low, high)
-// gives the Scale of a block with these finite extremes, where low <= 0 <= high.
+// gives the Scale of a block with these finite extremes, where low <= 0 <= high. With row scales,
+// its fit_rows(largest) first gives those of an expert, and the extremes are divided by them.
 #pragma once
 
 #include <array>
@@ -9,7 +10,9 @@
 
 #include "core/formats/fp8.h"
 #include "core/formats/int4.h"
+#include "core/formats/int8.h"
 #include "core/formats/mxfp4.h"
+#include "core/formats/nvfp4.h"
 
 namespace tokenyard::detail {
 
@@ -20,10 +23,13 @@ struct FormatList {
 };
 
 /// These are in the order of WeightFormat.
-using Formats = FormatList<Fp8, Mxfp4, Int4>;
+using Formats = FormatList<Fp8, Mxfp4, Int4, Nvfp4, Int8>;
 
 template <class Format>
 constexpr bool kTakesByteScales = !std::is_void_v<typename Format::ByteScale>;
+
+template <class Format>
+constexpr bool kHasTwoScales = Format::kInfo.has_two_scales_per_run();
 
 /// This is the value of a scale of one byte, in a format that takes such scales.
 template <class Format>

@@ -11,8 +11,8 @@ struct Packed {
   bool is_present = false;
   WeightFormat format = WeightFormat::kFp8;
   uint8_t codes_per_byte = 1;
-  /// This is true if all rows are aligned vectors of whole runs, which each lie within a block. The
-  /// two shifts then give a place's block.
+  /// This is true if all rows are aligned vectors of whole runs, which each lie within a block or,
+  /// in nvfp4, have two. The two shifts then give a place's block.
   bool is_regular = false;
   uint8_t row_shift = 0;
   uint8_t col_shift = 0;
@@ -25,6 +25,8 @@ struct Packed {
   int64_t expert_stride = 0;
   ConstMatrix scales;
   const uint8_t* zeros = nullptr;
+  const float* row_scales = nullptr;
+  int64_t row_scale_stride = 0;
 
   /// This counts one expert's values.
   [[nodiscard]] int64_t values() const { return int64_t{rows} * cols; }
@@ -36,6 +38,12 @@ struct Packed {
   /// This is the index of an expert's first scale and zero.
   [[nodiscard]] TOKENYARD_INLINE int64_t first_scale(int64_t expert) const {
     return expert * blocks_down * scales.stride;
+  }
+
+  /// Beyond the weight, this gives the last row's.
+  [[nodiscard]] TOKENYARD_INLINE float row_scale(int64_t expert, int32_t row) const {
+    return row_scales != nullptr ? row_scales[expert * row_scale_stride + lesser(row, rows - 1)]
+                                 : 1;
   }
 
   /// `widen` is the back end's conversion of any float type.
@@ -61,7 +69,8 @@ struct Packed {
     visit_format(format, [&](auto traits) {
       using Format = decltype(traits);
       for (int i = 0, left = block_cols - col % block_cols; i < count; left = block_cols) {
-        const Scale scale = scale_at<Format>(index++, widen);
+        Scale scale = scale_at<Format>(index++, widen);
+        if (Format::kInfo.has_row_scales) scale.factor *= row_scale(expert, row);
         for (const int end = i + lesser(left, count - i); i < end; ++i)
           take(i, Format::value(Format::at(bytes, col + i), scale.zero) * scale.factor);
       }

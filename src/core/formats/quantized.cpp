@@ -18,14 +18,21 @@ std::optional<uint8_t> shift_for(int32_t block, int32_t size) {
   return std::has_single_bit(bits) ? std::optional<uint8_t>(std::countr_zero(bits)) : std::nullopt;
 }
 
-void find_regularity(Packed& packed) {
+bool scales_suit_runs(const Packed& packed, const FormatInfo& format) {
+  if (!format.has_two_scales_per_run()) return packed.block_cols % kRun == 0;
+  const auto bytes = reinterpret_cast<uintptr_t>(packed.scales.data) |
+                     static_cast<uintptr_t>(packed.scales.stride);
+  return packed.block_cols == kRun / 2 && bytes % 2 == 0;
+}
+
+void find_regularity(Packed& packed, const FormatInfo& format) {
   const auto row_shift = shift_for(packed.block_rows, packed.rows);
   const auto col_shift = shift_for(packed.block_cols, packed.cols);
   const auto bytes = reinterpret_cast<uintptr_t>(packed.codes.data) |
                      static_cast<uintptr_t>(packed.codes.stride | packed.expert_stride);
   packed.row_shift = row_shift.value_or(0);
   packed.col_shift = col_shift.value_or(0);
-  packed.is_regular = row_shift && col_shift && packed.block_cols % kRun == 0 &&
+  packed.is_regular = row_shift && col_shift && scales_suit_runs(packed, format) &&
                       packed.cols % kRun == 0 && packed.rows > 0 && bytes % 16 == 0 &&
                       packed.scales.dtype != DType::kFloat64 &&
                       packed.scales.stride <= kMaxIndex / 4 / (packed.blocks_down + 1);
@@ -82,7 +89,14 @@ Packed checked_packed(const Check& check, Check::Name name, const QuantizedWeigh
       fail("zeros must have the stride of its scales");
     packed.zeros = static_cast<const uint8_t*>(weight.zeros->data);
   }
-  find_regularity(packed);
+  if (const auto& row_scales = weight.row_scales) {
+    if (!format.has_row_scales) fail("format, ", format.name, ", has no row scales");
+    check.dtype("row_scales", *row_scales, DType::kFloat32);
+    check.floats("row_scales", *row_scales, num_experts, packed.rows, "one for each row");
+    packed.row_scales = static_cast<const float*>(row_scales->data);
+    packed.row_scale_stride = row_scales->stride;
+  }
+  find_regularity(packed, format);
   return packed;
 }
 
@@ -104,12 +118,15 @@ void quantize(const Device& device, ConstMatrix weight, int64_t num_experts, Wei
                "the bytes of each row");
   kCheck.dtype("out.scales", out.scales, info.fitted_scales);
   if (info.has_zeros && !out.zeros) kCheck.fail(info.name, " needs out.zeros");
+  if (info.has_row_scales && !out.row_scales) kCheck.fail(info.name, " needs out.row_scales");
+  if (out.row_scales) kCheck.output("out.row_scales", *out.row_scales);
   kCheck.apart("out.codes", out.codes, "weight", weight);
   ConstMatrix first = out.codes;
   first.rows /= num_experts;
   const detail::QuantizeJob job{
       weight,
-      checked_packed(kCheck, "out", {format, first, kDense, out.scales, out.zeros, block},
+      checked_packed(kCheck, "out",
+                     {format, first, kDense, out.scales, out.zeros, block, out.row_scales},
                      num_experts),
       out.scales.rows * out.scales.cols};
   if (job.num_blocks == 0) return;

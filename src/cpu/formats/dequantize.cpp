@@ -14,6 +14,9 @@ Dequantizer::Dequantizer(const Isa& isa, const Packed& packed, int64_t expert)
            .stride = packed.codes.stride,
            .scales = static_cast<const uint8_t*>(address_of(packed.scales, 0, first)),
            .zeros = packed.zeros != nullptr ? packed.zeros + first : nullptr,
+           .row_scales = packed.row_scales != nullptr
+                             ? packed.row_scales + expert * packed.row_scale_stride
+                             : nullptr,
            .scale_stride = packed.scales.stride,
            .widener = {dtype == DType::kByte
                            ? isa.kernels->byte_scales.of[static_cast<int>(packed.format)]

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <array>
 #include <cmath>
+#include <span>
 
 #include "core/backend.h"
 #include "cpu/formats/dequantize.h"
@@ -27,11 +29,26 @@ void quantize_block(const QuantizeJob& job, const QuantizeJob::Place& at) {
       high = greater(high, std::isnan(value) ? INFINITY : value);
     }
   }
-  const Scale scale = QuantizeJob::fit<Format>(low, high);
-  job.store<Format>(at, scale);
+  const Scale scale = job.fit<Format>(at, low, high);
   for (int64_t row = at.row; row < at.row + at.rows; ++row) {
     for (int32_t col = at.col; col < at.col + at.cols; col += Format::kPerByte)
       job.encode<Format>(row, col, scale, reader(row));
+  }
+}
+
+template <class T, class Format>
+void fit_row_scales(const Cpu& device, const QuantizeJob& job) {
+  const int64_t rows = job.like.rows;
+  for_each(device, job.weight.rows, job.weight.cols, [&](int64_t row) {
+    float largest = 0;
+    for (int64_t col = 0; col < job.weight.cols; ++col)
+      largest =
+          std::fmax(largest, std::fabs(static_cast<float>(widen(row_of<T>(job.weight, row)[col]))));
+    job.row_scale(row) = largest;
+  });
+  for (int64_t first = 0; first < job.weight.rows; first += rows) {
+    const std::span own(&job.row_scale(first), rows);
+    std::ranges::fill(own, Format::fit_rows(std::ranges::max(own)));
   }
 }
 
@@ -42,6 +59,7 @@ void backend::quantize(const Cpu& device, const QuantizeJob& job) {
   const int64_t cost = int64_t{job.like.block_rows} * job.like.block_cols;
   visit_float(job.weight.dtype, [&]<class T>(T) {
     visit_format(job.like.format, [&]<class Format>(Format) {
+      if constexpr (Format::kInfo.has_row_scales) cpu::fit_row_scales<T, Format>(device, job);
       cpu::for_each(device, job.num_blocks, cost,
                     [&](int64_t block) { cpu::quantize_block<T, Format>(job, job.place(block)); });
     });

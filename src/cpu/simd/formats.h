@@ -33,6 +33,21 @@ class Codes<E4m3> {
   }
 };
 
+template <>
+class Codes<SInt8> {
+ public:
+  using Code = SInt8;
+  static constexpr float kGain = 1;
+  static constexpr bool kAppliesFactor = false;
+
+  Codes(float, uint32_t) {}
+
+  static void dequantize(const uint8_t* codes, Floats& first, Floats& second) {
+    first = __builtin_convertvector(signed_bytes_as_ints(codes), Floats);
+    second = __builtin_convertvector(signed_bytes_as_ints(codes + kLanes), Floats);
+  }
+};
+
 /// Values::at looks at the low four bits of each lane.
 template <class Values>
 class NibbleCodes {
@@ -150,20 +165,38 @@ inline void from_e8m0(const void* scales, float* out, int64_t count) {
   store(out + first, widen(bytes_as_words(rest)));
 }
 
+inline void from_e4m3(const void* scales, float* out, int64_t count) {
+  const auto* bytes = static_cast<const uint8_t*>(scales);
+  for (int64_t first = 0; first < count; first += 2 * kLanes) {
+    uint8_t rest[kBytes];
+    const bool is_whole = first + 2 * kLanes <= count;
+    if (!is_whole) store(rest, load_some(bytes + first, count - first));
+    Floats low;
+    Floats high;
+    Codes<E4m3>::dequantize(is_whole ? bytes + first : rest, low, high);
+    store(out + first, low * Codes<E4m3>::kGain);
+    if (first + kLanes < count) store(out + first + kLanes, high * Codes<E4m3>::kGain);
+  }
+}
+
 template <class ByteScale>
 constexpr ToFloats kWidenBytes = nullptr;
 template <>
 inline constexpr ToFloats kWidenBytes<E8m0> = from_e8m0;
+template <>
+inline constexpr ToFloats kWidenBytes<E4m3Scale> = from_e4m3;
 
 /// These are the scales of some runs of a row.
 class RowScales {
  public:
-  static constexpr int kMost = PackedArgs::kMostColumns / kRun;
+  static constexpr int kMost = PackedArgs::kMostColumns / (kRun / 2);
 
   /// The columns lie in the blocks from `first_block` on, which the other functions number from 0.
   void read(const PackedArgs& weight, int row, int first_block, int blocks) {
     const int64_t index = (row >> weight.row_shift) * weight.scale_stride + first_block;
     weight.widener.to_floats(weight.scales + index * weight.widener.bytes, factors_, blocks);
+    for (int i = 0; weight.row_scales != nullptr && i < blocks; i += kLanes)
+      store(factors_ + i, load<Floats>(factors_ + i) * weight.row_scales[row]);
     zeros_ = weight.zeros != nullptr ? weight.zeros + index : kUsual.zeros;
   }
 
@@ -184,6 +217,41 @@ class RowScales {
   const uint8_t* zeros_;
 };
 
+/// This dequantises one run of a row, whose first scale is that of `block`.
+template <class Format>
+class RunOf : public Codes<typename Format::Code> {
+ public:
+  RunOf(const RowScales& scales, int64_t block)
+      : Codes<typename Format::Code>(scales.factor(block), scales.zero(block)) {}
+
+  /// This gives the values from the run's column `col` on.
+  void at(const uint8_t* run, int col, Floats& first, Floats& second) const {
+    this->dequantize(run + col / Format::kPerByte, first, second);
+  }
+};
+
+template <class Format>
+  requires kHasTwoScales<Format>
+class RunOf<Format> : public Codes<typename Format::Code> {
+ public:
+  RunOf(const RowScales& scales, int64_t block)
+      : Codes<typename Format::Code>(1, 0),
+        factors_{scales.factor(block), scales.factor(block + 1)} {}
+
+  void at(const uint8_t* run, int col, Floats& first, Floats& second) const {
+    this->dequantize(run + col / Format::kPerByte, first, second);
+#if defined(__AVX512BW__)
+    const Floats factors = _mm512_mask_blend_ps(0xff00, splat(factors_[0]), splat(factors_[1]));
+#else
+    const Floats factors = splat(factors_[col / (kRun / 2)]);
+#endif
+    first *= factors, second *= factors;
+  }
+
+ private:
+  float factors_[2];
+};
+
 template <class Format>
 struct ExactWriter {
   using Element = typename Format::Element;
@@ -202,16 +270,15 @@ void dequantize(const PackedArgs& weight, int row, int col, int count, void* val
   scales.read(weight, row, first_block, ((col + count - 1) >> shift) - first_block + 1);
   const uint8_t* codes = weight.codes + row * weight.stride + col / Own::Code::kPerByte;
   auto* out = static_cast<typename Writer::Element*>(values);
-  for (const int end = col + count; col < end; col += kRun) {
+  for (const int end = col + count; col < end; col += kRun, codes += Own::Code::kRunBytes) {
     const int block = (col >> shift) - first_block;
     const float factor = scales.factor(block);
-    const Own format(factor, scales.zero(block));
+    const Own format(scales, block);
 #pragma GCC unroll 4
-    for (int i = 0; i < kRun;
-         i += 2 * kLanes, codes += 2 * kLanes / Own::Code::kPerByte, out += 2 * kLanes) {
+    for (int i = 0; i < kRun; i += 2 * kLanes, out += 2 * kLanes) {
       Floats first;
       Floats second;
-      format.dequantize(codes, first, second);
+      format.at(codes, i, first, second);
       if constexpr (Own::Code::kPerByte == 2) zip(first, second);
       // The gain comes first, as the factor times the gain could overflow.
       const auto scaled = [&](Floats part) {
@@ -224,6 +291,6 @@ void dequantize(const PackedArgs& weight, int row, int col, int count, void* val
 
 template <class Writer>
 constexpr auto kDequantize =
-    by_format(Formats{}, []<class F>(F) { return &dequantize<Codes<typename F::Code>, Writer>; });
+    by_format(Formats{}, []<class F>(F) { return &dequantize<RunOf<F>, Writer>; });
 
 }  // namespace tokenyard::detail::simd::TOKENYARD_ISA

@@ -50,13 +50,12 @@ void stream_packed_rows(const PackedArgs& weight, int row, const WideInputs& in,
       prefetch(codes, kRowsAhead * stride + run * kRows * kRunBytes + line);
 #pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
-      const Codes format(scales[r].factor(block), scales[r].zero(block));
+      const Codes format(scales[r], block);
 #pragma GCC unroll 4
       for (int col = 0; col < kRun; col += 2 * kLanes) {
         Floats first;
         Floats second;
-        format.dequantize(codes + r * stride + run * kRunBytes + col / Codes::Code::kPerByte, first,
-                          second);
+        format.at(codes + r * stride + run * kRunBytes, col, first, second);
 #pragma GCC unroll 4
         for (int i = 0; i < kInputs; ++i) {
           const float* x = in.values[i] + run * kRun + col;

@@ -52,7 +52,9 @@ struct PackedArgs {
   const uint8_t* codes;
   int64_t stride;
   const uint8_t* scales;
-  const uint8_t* zeros;  // It may be null.
+  /// These two may be null.
+  const uint8_t* zeros;
+  const float* row_scales;
   int64_t scale_stride;
   Widener widener;  // This widens the scales.
   int row_shift;

@@ -147,6 +147,17 @@ inline Words bytes_as_words(const uint8_t* bytes) {
 #endif
 }
 
+/// This reads kLanes bytes, and extends their signs.
+inline Ints signed_bytes_as_ints(const uint8_t* bytes) {
+#if defined(__AVX512BW__)
+  return cast_bits<Ints>(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(bytes)));
+#elif defined(__AVX2__)
+  return cast_bits<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))));
+#else
+  return cast_bits<Ints>(bytes_as_words(bytes) << 24) >> 24;
+#endif
+}
+
 /// This reads 2 * kLanes bytes, and extends their signs.
 inline FullShorts signed_bytes_as_shorts(const uint8_t* bytes) {
 #if defined(__AVX512BW__)

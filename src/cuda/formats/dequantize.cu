@@ -70,6 +70,11 @@ __global__ void __launch_bounds__(kThreads)
   scales.template load<Format>(own, [&](int r) {
     return ExpertScales::of_row(packed, at.row + r) + ExpertScales::of_col(packed, at.col);
   });
+#pragma unroll
+  for (int r = 0; r < kRegularRows && kHasTwoScales<Format>; ++r) {
+    if (at.col % kRun >= kRun / 2) scales.skip_first_scale(r);
+    scales.set_row_scale(r, packed.row_scale(expert, at.row + r));
+  }
   RunDequantizer<T, Format, kRegularRows>(own.dtype, scales).with_dequantizer([&](auto dequantize) {
 #pragma unroll
     for (int r = 0; r < kRegularRows; ++r) {

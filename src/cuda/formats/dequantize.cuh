@@ -32,8 +32,10 @@ struct RunCodes {
   }
 };
 
-/// This holds the scales of kCount runs for each lane, and applies them.
-template <class T, class Format, int kCount, Pairing kPairing = Pairing::kNeighbours>
+/// This holds the scales of kCount runs for each lane, and applies them. With kDefersRowScales, the
+/// caller multiplies its sums by `deferred_scale` in a format that has row scales.
+template <class T, class Format, int kCount, Pairing kPairing = Pairing::kNeighbours,
+          bool kDefersRowScales = false>
 class RunDequantizer {
  public:
   using Own = Pairs<typename Format::Code, T, kPairing>;
@@ -60,24 +62,47 @@ class RunDequantizer {
   /// calls take(v, vector) with each eight values of the i-th run, in the order of their pairs.
   template <class Visit>
   __device__ __forceinline__ void with_dequantizer(Visit visit) const {
+    if constexpr (kHasTwoScales<Format>) {
+      with_two_scales(visit);
+    } else {
+      with_one_scale(visit);
+    }
+  }
+
+ private:
+  template <class Visit>
+  __device__ __forceinline__ void with_two_scales(Visit visit) const {
+    visit(dequantizer_with([&](uint32_t pair, int i, int half) {
+      const uint32_t bytes = is_live_ ? scales_.two_scales(i) : 0;
+      if constexpr (kDefersRowScales) {
+        return in_pairs(pair, repeat_half(deferring_pair<T, Own::kShift>(bytes), half));
+      } else {
+        const float factor = byte_scale<Format>(bytes >> 8 * half & 255) * scales_.row_scale(i);
+        return in_floats(pair, factor, factor);
+      }
+    }));
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void with_one_scale(Visit visit) const {
     if constexpr (kCanScalePairs) {
       uint32_t factors[(kCount + 1) / 2];
       if (ballot(!scales_.template as_pairs<T, Format, Own::kShift>(dtype_, factors)) == 0)
           [[likely]] {
-        return visit(dequantizer_with([&](uint32_t pair, int i) {
+        return visit(dequantizer_with([&](uint32_t pair, int i, int) {
           return in_pairs(pair, repeat_half(is_live_ ? factors[i / 2] : 0, i % 2));
         }));
       }
     }
     Scale scales[kCount];
     scales_.template convert<Format>(dtype_, scales);
-    visit(dequantizer_with([&](uint32_t pair, int i) {
+    visit(dequantizer_with([&](uint32_t pair, int i, int) {
       const float factor = is_live_ ? scales[i].factor : 0;
       return in_floats(pair, factor, factor);
     }));
   }
 
- private:
+  /// scaled(pair, i, half) scales a pair from that half of the i-th run.
   template <class Scaled>
   __device__ __forceinline__ auto dequantizer_with(Scaled scaled) const {
     return [this, scaled](int i, const RunCodes<Format>& codes, auto take) {
@@ -86,7 +111,8 @@ class RunDequantizer {
       const auto pair = [&](int p) {
         const int word = p / kPairsPerWord;
         return scaled(
-            Own::at(word_of(codes.vectors[word / 4], word % 4), p % kPairsPerWord, offsets), i);
+            Own::at(word_of(codes.vectors[word / 4], word % 4), p % kPairsPerWord, offsets), i,
+            p / 8);
       };
 #pragma unroll
       for (int v = 0; v < kRun / 8; ++v)

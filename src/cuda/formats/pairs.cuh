@@ -112,4 +112,22 @@ struct Pairs<UInt4, T, Pairing::kHalfWordApart> {
   }
 };
 
+/// A byte is its low seven bits less its top one, and each part adds itself to a base.
+template <class T, Pairing kPairing>
+struct Pairs<SInt8, T, kPairing> {
+  using Exact = T;
+  static constexpr int kShift = 0;
+
+  __device__ static uint32_t offsets(uint32_t) { return 0; }
+
+  __device__ __forceinline__ static uint32_t at(uint32_t word, int p, uint32_t) {
+    constexpr uint32_t kBases = power_of_two_pair<T>(std::is_same_v<T, Half> ? 10 : 7);
+    const uint32_t both = kPairing == Pairing::kNeighbours
+                              ? permute_bytes(word, 0, 0x4140 + p * 0x0202)
+                              : word >> 8 * p;
+    return multiply_add_pairs<T>(masked_or(both, 0x007f007f, kBases), power_of_two_pair<T>(0),
+                                 masked_or(both, 0x00800080, kBases | kSignBits));
+  }
+};
+
 }  // namespace tokenyard::detail::cuda

@@ -30,6 +30,26 @@ struct ExpertScales {
   }
 };
 
+/// An e2m1 code times an e4m3 scale is exact in 16 bits, so a kernel that sums along a row may
+/// apply the row's scale once, afterwards. To stay in range, its products are this much too small.
+constexpr int kDeferredShift = 8;
+
+__device__ __forceinline__ float deferred_scale(const Packed& packed, int32_t expert, int32_t row) {
+  return packed.row_scale(expert, row) * (1 << kDeferredShift);
+}
+
+/// This makes a pair of T from two such scales, times 2^kShift.
+template <class T, int kShift>
+__device__ __forceinline__ uint32_t deferring_pair(uint32_t bytes) {
+  using Bytes = Pairs<E4m3, Half, Pairing::kNeighbours>;
+  constexpr int kExponent = kShift - kDeferredShift + Bytes::kShift;
+  const uint32_t halves = Bytes::at(bytes, 0, 0);
+  if (std::is_same_v<T, Half>)
+    return multiply_add_pairs<Half>(halves, power_of_two_pair<Half>(kExponent), kSignBits);
+  const float gain = float_from_bits((127U + kExponent) << 23);
+  return narrow_pair<T>(half_of<Half>(halves, 0) * gain, half_of<Half>(halves, 1) * gain);
+}
+
 /// These are the scales of a lane's runs. They are waited for only when they are converted.
 template <int kCount>
 class PendingScales {
@@ -42,7 +62,13 @@ class PendingScales {
       for (int i = 0; i < kCount; ++i)
         words[i] = load_global(static_cast<const decltype(element)*>(first) + index_at(i));
     };
-    visit_scales<Format>(own.dtype, [&](auto element) { from(element, own.scales, bits_); });
+    if constexpr (kHasTwoScales<Format>) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        bits_[i] = load_global(static_cast<const uint16_t*>(own.scales) + index_at(i) / 2);
+    } else {
+      visit_scales<Format>(own.dtype, [&](auto element) { from(element, own.scales, bits_); });
+    }
     if constexpr (Format::kInfo.has_zeros) {
 #pragma unroll
       for (uint32_t& zero : zeros_) zero = Format::kDefaultZero;
@@ -112,6 +138,18 @@ class PendingScales {
       return faults == 0;
     }
   }
+
+  /// In a format with two scales for each run, these are their bytes.
+  [[nodiscard]] __device__ uint32_t two_scales(int i) const { return bits_[i]; }
+
+  /// The first half of the run is then dequantised with the scale of the second.
+  __device__ __forceinline__ void skip_first_scale(int i) { bits_[i] >>= 8; }
+
+  /// A row's scale takes the place of a zero, as no format has both.
+  __device__ __forceinline__ void set_row_scale(int i, float scale) {
+    zeros_[i] = bits_of_float(scale);
+  }
+  [[nodiscard]] __device__ float row_scale(int i) const { return float_from_bits(zeros_[i]); }
 
   [[nodiscard]] __device__ uint32_t zero_pair(int p) const {
     return pair_of(zeros_, p) & 0x000f000f;

@@ -10,12 +10,18 @@ namespace {
 TOKENYARD_SUITE(QuantizedTest);
 
 constexpr int64_t kExperts = 2;
-constexpr std::array kFormats = {WeightFormat::kFp8, WeightFormat::kMxfp4, WeightFormat::kInt4};
+constexpr std::array kFormats = {WeightFormat::kFp8, WeightFormat::kMxfp4, WeightFormat::kInt4,
+                                 WeightFormat::kNvfp4, WeightFormat::kInt8};
 
 DType scale_dtype(WeightFormat format) {
-  return format == WeightFormat::kFp8    ? DType::kFloat32
-         : format == WeightFormat::kInt4 ? DType::kBFloat16
-                                         : DType::kByte;
+  const bool has_integers = format == WeightFormat::kInt4 || format == WeightFormat::kInt8;
+  return format == WeightFormat::kFp8 ? DType::kFloat32
+         : has_integers               ? DType::kBFloat16
+                                      : DType::kByte;
+}
+
+bool has_bytes(WeightFormat format) {
+  return format == WeightFormat::kFp8 || format == WeightFormat::kInt8;
 }
 
 int64_t blocks(int64_t size, int64_t block) { return (size + block - 1) / block; }
@@ -23,23 +29,28 @@ int64_t blocks(int64_t size, int64_t block) { return (size + block - 1) / block;
 /// Random weights, packed. `dense` holds their values.
 struct PackedLinear {
   OwnedLinear dense;
-  Table original, codes, scales, zeros;
+  Table original, codes, scales, zeros, row_scales;
   QuantizedWeight packed;
 
   PackedLinear(const Device& device, WeightFormat format, WeightBlock block, DType dtype,
                int64_t in, int64_t out)
       : dense(dtype, kExperts, in, out, false),
         original(Table::random(dtype, kExperts * out, in)),
-        codes(DType::kByte, kExperts * out, format == WeightFormat::kFp8 ? in : in / 2),
+        codes(DType::kByte, kExperts * out, has_bytes(format) ? in : in / 2),
         scales(scale_dtype(format), kExperts * blocks(out, block.outputs),
                blocks(in, block.inputs)),
         zeros(DType::kByte, scales.rows(), scales.cols()),
+        row_scales(DType::kFloat32, kExperts, out),
         packed{format, codes, kDense, scales, std::nullopt, block} {
     packed.codes.rows = out;
     QuantizeOutputs outputs{codes, scales};
     if (format == WeightFormat::kInt4) {
       outputs.zeros = zeros;
       packed.zeros = zeros;
+    }
+    if (format == WeightFormat::kNvfp4) {
+      outputs.row_scales = row_scales;
+      packed.row_scales = row_scales;
     }
     quantize(device, original, kExperts, format, block, outputs);
     dequantize(device, packed, kExperts, dense.weight);
@@ -56,7 +67,8 @@ struct PackedLinear {
 
 /// The first is what fast kernels take, and the second what only the plain ones do.
 std::array<WeightBlock, 2> blocks_of(WeightFormat format) {
-  if (format == WeightFormat::kFp8) return {{{16, 64}, {5, 7}}};
+  if (has_bytes(format)) return {{{16, 64}, {5, 7}}};
+  if (format == WeightFormat::kNvfp4) return {{{1, 16}, {1, 16}}};
   return {{{1, 32}, {1, format == WeightFormat::kInt4 ? 6 : 32}}};
 }
 
@@ -67,6 +79,7 @@ TEST_P(QuantizedTest, ValuesComeBackWithinHalfAStep) {
                                 block.inputs == 64 ? 96 : 70, 19);
       const double step = format == WeightFormat::kFp8    ? 32.0 / 448
                           : format == WeightFormat::kInt4 ? 2.05 / 15
+                          : format == WeightFormat::kInt8 ? 1.05 / 127
                                                           : 0.5;
       EXPECT_TRUE(linear.dense.weight.holds(
           [&](int64_t row, int64_t col) { return linear.original.at(row, col); }, step / 2));
@@ -125,7 +138,7 @@ TEST_P(QuantizedTest, TheLayerAndItsGradientAreThoseOfTheUnpackedWeights) {
     const auto [fast, plain] = blocks_of(format);
     for (const PackedProblem& p :
          {PackedProblem(device(), format, fast, kFloats.at(turn % 2), {5, 96, 32}),
-          PackedProblem(device(), format, plain, kFloats.at(turn), {5, 38, 10})}) {
+          PackedProblem(device(), format, plain, kFloats.at(turn % 3), {5, 38, 10})}) {
       const auto got = p.train({kExperts, p.up, p.down});
       const auto expected = p.train({kExperts, p.up.dense, p.down.dense});
       EXPECT_TRUE(is_near(got[0], expected[0]));

@@ -6,7 +6,14 @@ import pytest
 import torch
 
 import tokenyard as ty
-from helpers import FORMATS, assert_all_equal, assert_layer_close, assert_matches, random_ids
+from helpers import (
+    FORMATS,
+    assert_all_equal,
+    assert_layer_close,
+    assert_matches,
+    every_code,
+    random_ids,
+)
 from test_layer import problem
 from tokenyard import Activation, QuantizedWeight, reference
 
@@ -36,6 +43,7 @@ def products(x, weight, expert=0):
             for t in (weight.scales, weight.zeros)
         ),
         block=weight.block,
+        row_scales=weight.row_scales,
     )
     relu, up = Activation("relu", "ungated"), eye.expand(experts, -1, -1)
     streamed = [ty.expert_mlp(row[None], ids[:1], torch.ones(1, 1), up, padded, relu) for row in x]
@@ -76,14 +84,7 @@ def test_each_expert_row_and_group_has_its_own_scale(device, expert):
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_kernels_decode_every_code_as_dequantize_does(device, format, dtype):
-    codes = torch.arange(256).byte().view(1, 8, 32).repeat(1, 1, 2)
-    if format == "fp8":
-        codes = codes.where(codes % 128 != 127, 0).view(torch.float8_e4m3fn)
-    shape = 1, 8, 2 if format == "fp8" else 4
-    scales = torch.randint(-3, 3, shape)
-    scales = (scales + 127).byte() if format == "mxfp4" else 2.0**scales
-    zeros = torch.arange(32).view(shape).byte() % 16 if format == "int4" else None
-    weight = QuantizedWeight(format, codes, scales, zeros, block=(1, 32))
+    weight = every_code(format, 64, 64)
     for y in products(torch.eye(weight.shape[2], dtype=dtype), weight):
         assert torch.equal(y.T, weight.dequantize(dtype)[0])
 
@@ -117,7 +118,10 @@ def test_widths_that_fill_no_tile_leave_nothing_unwritten(device, tokens):
 
 def packed_problem(format, tokens, dtype=BF16, block=None, **sizes):
     ids, (x, weights, w_up, w_down, *rest) = problem(tokens, dtype, **sizes)
-    return ids, [ty.quantize(w, format, block=block) for w in (w_up, w_down)], [x, weights, *rest]
+    stacks = [ty.quantize(w, format, block=block) for w in (w_up, w_down)]
+    for stack in stacks if format == "nvfp4" else ():  # As published, they are no powers of two.
+        stack.row_scales *= 0.5 + torch.rand(stack.shape[:2])
+    return ids, stacks, [x, weights, *rest]
 
 
 def layer(module, routing, stacks, activation=None):
@@ -145,6 +149,11 @@ def layer(module, routing, stacks, activation=None):
         ("int4", None, BF16, 224, 160, "ungated"),
         ("int4", (1, 128), torch.float16, 320, 128, "halves"),
         ("int4", (1, 64), torch.float32, 128, 64, "halves"),
+        ("nvfp4", None, BF16, 4192, 96, "interleaved"),
+        ("nvfp4", None, torch.float16, 224, 160, "halves"),
+        ("nvfp4", None, torch.float32, 70, 48, "ungated"),
+        ("int8", None, BF16, 320, 192, "halves"),
+        ("int8", (1, 4000), torch.float16, 96, 160, "interleaved"),
     ],
 )
 def test_it_is_the_unpacked_layer(device, tokens, format, block, dtype, hidden, width, layout):

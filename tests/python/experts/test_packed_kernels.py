@@ -6,7 +6,16 @@ import pytest
 import torch
 
 import tokenyard as ty
-from helpers import FORMATS, assert_all_equal, assert_layer_close, assert_matches, random_ids
+from helpers import (
+    EIGHT_BITS,
+    FORMATS,
+    any_codes,
+    assert_all_equal,
+    assert_layer_close,
+    assert_matches,
+    every_code,
+    random_ids,
+)
 from test_packed import layer, packed_problem
 from tokenyard import Activation, QuantizedWeight, reference
 
@@ -37,6 +46,10 @@ def assert_right(ids, stacks, tensors, activation=None):
         ("mxfp4", None, torch.float16, 768, 256),
         ("int4", None, BF16, 288, 32),
         ("int4", (1, 128), torch.float16, 896, 384),
+        ("nvfp4", None, BF16, 1312, 160),
+        ("nvfp4", None, torch.float16, 96, 416),
+        ("int8", None, BF16, 288, 1184),
+        ("int8", (1, 4096), torch.float16, 768, 32),
     ],
 )
 def test_sizes_and_layouts(experts, tokens, layout, format, block, dtype, hidden, width):
@@ -55,7 +68,15 @@ def test_sizes_and_layouts(experts, tokens, layout, format, block, dtype, hidden
 @pytest.mark.parametrize("rank", [3, 16, 72])
 @pytest.mark.parametrize("capacity", [None, 7, 200])
 @pytest.mark.parametrize(
-    "formats", [("int4", "fp8"), ("fp8", "mxfp4"), (None, "int4"), ("mxfp4", None)]
+    "formats",
+    [
+        ("int4", "fp8"),
+        ("fp8", "mxfp4"),
+        (None, "int4"),
+        ("mxfp4", None),
+        ("nvfp4", "int8"),
+        ("int8", "nvfp4"),
+    ],
 )
 def test_mixed_formats_with_adapters_and_padding(formats, capacity, rank):
     ids, stacks, (x, weights, *_) = packed_problem("fp8", 300, hidden=352, width=160)
@@ -76,15 +97,14 @@ def test_mixed_formats_with_adapters_and_padding(formats, capacity, rank):
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
 @pytest.mark.parametrize("scales_dtype", [BF16, torch.float16, torch.float32])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ["fp8", "mxfp4", "int4", "int8"])
 def test_both_passes_read_the_values_of_dequantize_for_any_scale(format, scales_dtype, dtype):
     """Expert 0 has ordinary scales. The others have extreme ones, in some stages or in all."""
     size, shape = 544, (4, 544, 17)
-    codes = torch.randint(256, (4, size, size // (1 if format == "fp8" else 2))).byte()
-    if format == "fp8":
-        codes = codes.where(codes % 128 != 127, 0).view(torch.float8_e4m3fn)
+    octets = torch.randint(256, (4, size, size // (1 if format in EIGHT_BITS else 2))).byte()
+    codes = any_codes(format, octets)
     is_narrow = torch.float16 in (dtype, BF16 if format == "mxfp4" else scales_dtype)
-    room = {"fp8": 10, "mxfp4": 3, "int4": 4}[format]
+    room = {"fp8": 10, "mxfp4": 3, "int4": 4, "int8": 8}[format]
     low, high = (-26, 16 - room) if is_narrow else (-127, 128 - room)
     exponents, extremes = torch.randint(-8, 0, shape), torch.randint(low, high + 1, shape)
     exponents[1], exponents[2, 300:, 9:] = extremes[1], extremes[2, 300:, 9:]
@@ -98,6 +118,14 @@ def test_both_passes_read_the_values_of_dequantize_for_any_scale(format, scales_
     y, values = ty.grouped_linear(eye, weight, plan), weight.dequantize(dtype)
     assert values.isfinite().all() and torch.equal(y.view(4, size, size).mT, values)
     assert torch.equal(torch.autograd.grad(y, eye, eye)[0].view(4, size, size), values)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_both_passes_read_every_scale_of_nvfp4(dtype):
+    weight, plan = every_code("nvfp4", 544, 544), ty.plan(torch.zeros(544, 1).int(), 1)
+    eye = torch.eye(544, dtype=dtype).requires_grad_()
+    y, values = ty.grouped_linear(eye, weight, plan), weight.dequantize(dtype)[0]
+    assert torch.equal(y.T, values) and torch.equal(torch.autograd.grad(y, eye, eye)[0], values)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -117,13 +145,7 @@ def test_every_count_of_rows_and_an_empty_batch_with_a_capacity(format):
 def test_the_team_kernel_reads_the_values_of_dequantize(format, dtype):
     """The first weight is an identity matrix, so each token picks a column of the second."""
     size = 64
-    codes = torch.arange(256).byte().repeat(size * size // (256 if format == "fp8" else 512))
-    if format == "fp8":
-        codes = codes.where(codes % 128 != 127, 0).view(torch.float8_e4m3fn)
-    scales = torch.randint(-3, 3, (1, size, 2))
-    scales = (scales + 127).byte() if format == "mxfp4" else 2.0**scales
-    zeros = torch.randint(16, scales.shape).byte() if format == "int4" else None
-    w_down = QuantizedWeight(format, codes.view(1, size, -1), scales, zeros, block=(1, 32))
+    w_down = every_code(format, size, size)
     eye, ids = torch.eye(size, dtype=dtype), torch.zeros(size, 1, dtype=torch.int32)
     w_up = ty.quantize(eye[None], "mxfp4")
     rest = ids[:16], torch.ones(16, 1), w_up, w_down, Activation("relu", "ungated")
@@ -132,7 +154,7 @@ def test_the_team_kernel_reads_the_values_of_dequantize(format, dtype):
     assert torch.equal(y.T, w_down.dequantize(dtype)[0])
 
 
-@pytest.mark.parametrize("formats", [("int4", "fp8"), ("fp8", "mxfp4")])
+@pytest.mark.parametrize("formats", [("int4", "fp8"), ("fp8", "mxfp4"), ("int8", "nvfp4")])
 def test_teams_take_mixed_formats(formats):
     ids, stacks, tensors = packed_problem("fp8", 400, hidden=352, width=160, experts=MANY)
     pairs = zip(stacks, formats, strict=True)

@@ -36,6 +36,28 @@ def test_every_mxfp4_code_and_scale_means_what_it_does_to_torchao(device):
     assert_same_values(weight.dequantize(torch.float32)[0], expected)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_nvfp4_code_and_scale_means_what_it_does_to_torchao(device, dtype):
+    kernels = pytest.importorskip("torchao.prototype.mx_formats.kernels")
+    with torch.device("cpu"):
+        values, row_scales = (
+            kernels.f4_unpacked_to_f32(kernels.unpack_uint4(BYTES)),
+            torch.rand(1, 256),
+        )
+        scales = torch.stack([BYTES.roll(i) for i in range(32)], 1).view(torch.float8_e4m3fn)
+    expected = values * (scales.float() * row_scales.T).repeat_interleave(16, 1)
+    weight = QuantizedWeight("nvfp4", BYTES.repeat(1, 256, 1), scales[None], row_scales=row_scales)
+    assert_same_values(weight.to(device).dequantize(dtype)[0], expected.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_int8_code_means_what_it_does_to_torch(device, dtype):
+    codes = BYTES.to(device).view(torch.int8).repeat(1, 9, 1)
+    for scales in (torch.randn(1, 9, 1).to(own) for own in FLOATS):
+        got = QuantizedWeight("int8", codes, scales, block=(1, 256)).dequantize(dtype)
+        assert_same_values(got, (codes.float() * scales.float()).to(dtype))
+
+
 def test_every_int4_code_and_zero_means_what_it_does_to_compressed_tensors(device):
     helpers = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
     from compressed_tensors.quantization import QuantizationArgs, dequantize
@@ -66,7 +88,10 @@ def test_quantize_gives_the_references_bytes(device, format, block, dtype):
     assert torch.equal(ours.dequantize(), reference.dequantize(ours, dtype))
 
 
-@pytest.mark.parametrize(("format", "error"), [("fp8", 0.028), ("mxfp4", 0.115), ("int4", 0.083)])
+@pytest.mark.parametrize(
+    ("format", "error"),
+    [("fp8", 0.028), ("mxfp4", 0.115), ("int4", 0.083), ("nvfp4", 0.095), ("int8", 0.0065)],
+)
 def test_the_error_on_normal_values_is_as_documented(format, error):
     weight = torch.randn(2, 256, 512)
     measured = (ty.quantize(weight, format).dequantize() - weight).norm() / weight.norm()
@@ -118,7 +143,8 @@ def test_the_largest_values_stay_finite(device, format, dtype):
     weight = (torch.finfo(dtype).max * (2 * torch.rand(2, 40, 64) - 1)).to(dtype)
     weight[:, ::2, 0] = torch.finfo(dtype).max
     packed = ty.quantize(weight, format)
-    assert (packed.dequantize().double() - weight).abs().max() <= 0.26 * torch.finfo(dtype).max
+    gap = 0.34 if format == "nvfp4" else 0.26  # This lies between the two largest codes.
+    assert (packed.dequantize().double() - weight).abs().max() <= gap * torch.finfo(dtype).max
     assert_all_equal(parts(packed), parts(reference.quantize(weight, format)))
 
 
@@ -156,7 +182,13 @@ def test_nothing_unpacks_it_unawares():
 def test_bad_parts_are_named():
     codes, scales = torch.zeros(2, 8, 32, dtype=torch.uint8), torch.ones(2, 8, 2)
     for words, call in {
-        "format is 'nvfp4'": lambda: QuantizedWeight("nvfp4", codes, scales),
+        "format is 'nf4'": lambda: QuantizedWeight("nf4", codes, scales),
+        "row_scales were given, but int4": lambda: QuantizedWeight(
+            "int4", codes, scales, row_scales=scales
+        ),
+        r"row_scales has shape \[2, 8, 2\]": lambda: QuantizedWeight(
+            "nvfp4", codes, torch.ones(2, 8, 4).byte(), row_scales=scales
+        ),
         "codes has dtype torch.uint8, but fp8": lambda: QuantizedWeight("fp8", codes, scales),
         "scales has dtype torch.float32, but mxfp4": lambda: QuantizedWeight(
             "mxfp4", codes, scales

@@ -87,6 +87,7 @@ class RunLoader {
       scale_.template load<Format>({packed_, expert_}, [&](int) {
         return ExpertScales::of_row(packed_, row) + ExpertScales::of_col(packed_, col);
       });
+      if (Format::kInfo.has_row_scales) scale_.set_row_scale(0, packed_.row_scale(expert_, row));
     });
   }
 

@@ -30,6 +30,7 @@ class PackedRows {
       const int32_t row = in.tile.output_or(first_place + 8 * r, 0);
       scale_rows_[r] = ExpertScales::of_row(packed_, row);
       codes_[r] = packed_.codes_of(in.expert, row);
+      last_scales_[r] = kHasRowScales ? deferred_scale(packed_, in.expert, row) : 1;
     }
   }
 
@@ -46,11 +47,18 @@ class PackedRows {
   template <class Visit>
   __device__ __forceinline__ void with_dequantizer(const PackedStep<Format, kRows>& step,
                                                    uint32_t run, Visit visit) const {
-    RunDequantizer<T, Format, kRows, kPairing>(scales_.dtype, step.scales, run < runs() ? kRows : 0)
+    RunDequantizer<T, Format, kRows, kPairing, true>(scales_.dtype, step.scales, run < runs())
         .with_dequantizer(visit);
   }
 
+  /// This finishes a sum along the r-th row.
+  [[nodiscard]] __device__ float scaled(float sum, int r) const {
+    return kHasRowScales ? sum * last_scales_[r] : sum;
+  }
+
  private:
+  static constexpr bool kHasRowScales = Format::kInfo.has_row_scales;
+
   [[nodiscard]] __device__ uint32_t runs() const {
     return static_cast<uint32_t>(packed_.cols) / kRun;
   }
@@ -59,6 +67,7 @@ class PackedRows {
   ExpertScales scales_;
   uint32_t scale_rows_[kRows];
   const uint8_t* codes_[kRows];
+  float last_scales_[kRows];
 };
 
 /// This adds the products of two rows and an input, over eight of K.
@@ -118,7 +127,7 @@ struct PackedMainloop {
 #pragma unroll
     for (int i = 0; i < 2 * Rows; ++i)
       out[in.warp % kSplitK][2 * in.quarter + i % 2][first_place + i / 2 * 8] =
-          accumulators[i / 4][i % 4];
+          weights.scaled(accumulators[i / 4][i % 4], i / 2);
   }
 
  private:

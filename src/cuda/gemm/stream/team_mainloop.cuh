@@ -90,7 +90,8 @@ struct TeamMainloop {
       if (g >= groups) break;
 #pragma unroll
       for (int i = 0; i < 2 * kRows; ++i)
-        out[g][0][2 * in.quarter + i % 2][first_place + i / 2 * 8] = accumulators[g][i / 4][i % 4];
+        out[g][0][2 * in.quarter + i % 2][first_place + i / 2 * 8] =
+            weights.scaled(accumulators[g][i / 4][i % 4], i / 2);
     }
   }
 

@@ -32,13 +32,16 @@ class Consumer {
       // The second warpgroup stays a stage behind, so one multiplies during the other's epilogue.
       // With few tokens, the wait for memory matters more.
       if (warp_ >= 4 && tokens > kTileRows / 2) state_.first_is_done().wait(state_.parity());
-      if constexpr (C::kHasPairs) {
+      if constexpr (kHasTwo) {
+        multiply_narrowest<true, kTokenStep>(accumulators, tokens, steps);
+        epilogue.apply_row_scales(accumulators);
+      } else if constexpr (C::kHasPairs) {
         if (has_pairs(state_)) multiply_narrowest<true, kTokenStep>(accumulators, tokens, steps);
+        // Floats are then the rare case. Two widths are enough, as dequantising is their limit.
+        if (steps > 0) multiply_narrowest<false, kTileRows / 2>(accumulators, tokens, steps);
+      } else {
+        multiply_narrowest<false, (C::kIsFp8 ? 2 : 1) * kTokenStep>(accumulators, tokens, steps);
       }
-      // Where floats are the rare case, two widths are enough, as dequantising is then the limit.
-      constexpr int kWidthStep = C::kHasPairs ? kTileRows / 2 : (C::kIsFp8 ? 2 : 1) * kTokenStep;
-      if (!C::kHasPairs || steps > 0)
-        multiply_narrowest<false, kWidthStep>(accumulators, tokens, steps);
       multiply_low_rank(accumulators);
       epilogue.run(accumulators, steps_stored);
       // After the epilogue's branches, ptxas no longer knows that the lanes agree on the stage.
@@ -49,6 +52,7 @@ class Consumer {
  private:
   using T = typename C::T;
   using State = typename C::State;
+  static constexpr bool kHasTwo = kHasTwoScales<typename C::Format>;
 
   __device__ static bool has_pairs(const State& state) {
     return ballot(C::scales_of(state).has_pairs != 0) != 0;
@@ -91,7 +95,8 @@ class Consumer {
   __device__ __forceinline__ void multiply(Accumulators& accumulators, int& steps) {
     // ptxas moves a load's first use up to it, and the warp then waits. It cannot do so across the
     // loop's end, so as many runs are loaded there as registers allow.
-    constexpr int kEarly = kHasPairs && !C::kIsAdjoint ? 3 : 1;
+    constexpr int kEarly = kHasPairs && !C::kIsAdjoint && C::kVectors == 1 ? 3 : 1;
+    constexpr bool kMayStop = kHasPairs && !kHasTwo;
     PackedRun<C, kHasPairs> runs[kStageRuns];
     const auto load = [&](const State& state, int first, int last) {
 #pragma unroll
@@ -110,7 +115,7 @@ class Consumer {
         if (k == 2 * kStageRuns - 2) {
           next.await_full();
           fence_async_proxy();
-          if (kHasPairs) next_has_pairs = C::scales_of(next).has_pairs;
+          if (kMayStop) next_has_pairs = C::scales_of(next).has_pairs;
           load(next, 0, 0);
         } else if (k % 2 == 0 && k / 2 >= kEarly) {
           load(state_, k / 2 + 1, k / 2 + 1);
@@ -124,7 +129,7 @@ class Consumer {
       wgmma_wait(accumulators);
       release();
       state_.advance();
-    } while (kHasPairs ? ballot(next_has_pairs != 0 && steps > 0) != 0 : steps > 0);
+    } while (kMayStop ? ballot(next_has_pairs != 0 && steps > 0) != 0 : steps > 0);
   }
 
   __device__ __forceinline__ void multiply_low_rank(Accumulators& accumulators) {

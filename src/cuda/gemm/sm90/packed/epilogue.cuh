@@ -20,6 +20,19 @@ class WarpEpilogue {
     for (int i = 0; i < 4 && !C::kIsAdjoint && job.linear.bias.data != nullptr; ++i)
       biases_[i] = row_of<uint16_t>(job.linear.bias,
                                     tile.expert)[lesser(output(i), job.linear.packed.rows - 1)];
+#pragma unroll
+    for (int i = 0; i < 4 && kHasRowScales; ++i)
+      row_scales_[i] = job.linear.packed.row_scale(tile.expert, output(i));
+  }
+
+  /// This must come before a LoRA's products are added.
+  __device__ __forceinline__ void apply_row_scales(Accumulators& accumulators) const {
+    if constexpr (kHasRowScales) {
+#pragma unroll
+      for (int n = 0; n < kTileRows; ++n)
+        accumulator(accumulators, n % 4, n / 4) *= row_scales_[n % 4] * (1 << kDeferredShift);
+      wgmma_wait(accumulators);
+    }
   }
 
   /// `steps_stored` counts through all of a warp's tiles.
@@ -42,6 +55,7 @@ class WarpEpilogue {
  private:
   using T = typename C::T;
   using Layout = Activation::Layout;
+  static constexpr bool kHasRowScales = !C::kIsAdjoint && C::Format::kInfo.has_row_scales;
   static constexpr int kSteps = kTileRows / kTokenStep;
 
   /// A lane has four tokens of each step, and four outputs of each.
@@ -282,6 +296,7 @@ class WarpEpilogue {
   int warp_;
   float weights_[kTileRows / kWarp] = {};
   uint32_t biases_[4] = {};
+  float row_scales_[4] = {};
 };
 
 }  // namespace tokenyard::detail::cuda::sm90::packed

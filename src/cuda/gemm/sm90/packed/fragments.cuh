@@ -49,13 +49,7 @@ class PackedRun {
                                  : output_rows_at<C::kCodeRowBytes>(warp, run * C::kVectors + v)));
     }
     const ScaleTable& table = C::scales_of(state);
-#pragma unroll
-    for (int r = 0; r < (C::kIsAdjoint && (kHasZeros || !kHasPairs) ? 2 : 1); ++r) {
-      const int at = C::kIsAdjoint ? ScaleTable::adjoint_at(run, warp, lane() % 4, r)
-                                   : ScaleTable::forward_at(run, warp * 8 + lane() / 4);
-      records_[r] = table.records[at];
-      if (kHasZeros && !kHasPairs) zeros_[r] = table.zeros[at];
-    }
+    kHasTwo ? load_two_scales(table, warp, run) : load_scales(table, warp, run);
   }
 
   [[nodiscard]] __device__ __forceinline__ Fragments dequantize(int half_of_run) const {
@@ -70,6 +64,34 @@ class PackedRun {
   using Own = typename Dequantizer::Own;
   static constexpr bool kHasZeros = C::Format::kInfo.has_zeros;
   static constexpr int kSecond = C::kIsAdjoint ? 1 : 0;
+
+  static constexpr bool kHasTwo = kHasTwoScales<typename C::Format>;
+
+  __device__ __forceinline__ void load_scales(const ScaleTable& table, int warp, int run) {
+#pragma unroll
+    for (int r = 0; r < (C::kIsAdjoint && (kHasZeros || !kHasPairs) ? 2 : 1); ++r) {
+      const int at = C::kIsAdjoint ? ScaleTable::adjoint_at(run, warp, lane() % 4, r)
+                                   : ScaleTable::forward_at(run, warp * 8 + lane() / 4);
+      records_[r] = table.records[at];
+      if (kHasZeros && !kHasPairs) zeros_[r] = table.zeros[at];
+    }
+  }
+
+  /// Each lane's codes lie in one half of a run of the weight's row.
+  __device__ __forceinline__ void load_two_scales(const ScaleTable& table, int warp, int run) {
+    if constexpr (C::kIsAdjoint) {
+      records_[0] = table.records[ScaleTable::adjoint_at(run, warp, lane() % 4, lane() / 16)];
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const int at = ScaleTable::row_scale_at(run * kRun + lane() % 4 * 2 + r);
+        row_scales_[r] = *reinterpret_cast<const uint4*>(table.zeros + at);
+      }
+    } else {
+      const uint4& record = table.records[ScaleTable::forward_at(run, warp * 8 + lane() / 4)];
+      const uint2 own = reinterpret_cast<const uint2*>(&record)[lane() % 4 / 2];
+      records_[0] = {own.x, own.y};
+    }
+  }
 
   [[nodiscard]] __device__ __forceinline__ uint32_t pair(int matrix, int p) const {
     const uint32_t first = word_of(records_[0], matrix);
@@ -87,6 +109,13 @@ class PackedRun {
         return repeat_half(word_of(records_[0], word + matrix / 2), matrix % 2);
       };
       return Dequantizer::in_pairs(exact(own(2)), own(0));
+    } else if constexpr (kHasTwo) {
+      using T = typename C::T;
+      const uint32_t both = Dequantizer::in_pairs(exact(0), first);
+      const auto whole = [&](int r) {
+        return half_of<T>(both, r) * float_from_bits(word_of(row_scales_[r], matrix));
+      };
+      return narrow_pair<T>(whole(0), whole(1));
     } else {
       return Dequantizer::in_pairs(exact(second), first);
     }
@@ -95,6 +124,7 @@ class PackedRun {
   uint4 words_[C::kVectors];
   uint4 records_[2] = {};
   uint32_t zeros_[2] = {};
+  uint4 row_scales_[2];
 };
 
 /// This loads the `k`-th 16 of the rank in a stage of a LoRA.

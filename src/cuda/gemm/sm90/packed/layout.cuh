@@ -72,15 +72,21 @@ struct Launch {
 /// The factors are 16-bit values while all of a tile's so far are exact in those, and else floats.
 /// With 16 bits, the offsets of the zeros follow the factors. With floats, the adjoint has a record
 /// for each row of its pairs.
+///
+/// With two scales for each run, the factors are always 16-bit, and those of the run's second half
+/// take the offsets' place.
 struct ScaleTable {
   /// The padding spreads the producer's stores over the banks.
   static constexpr int kRunStride = kQuads + 2;
   static constexpr int kRecords = kStageRuns * kRunStride;
 
   uint4 records[kRecords];
-  /// Beside floats, these bytes are a record's zeros.
+  /// Beside floats, these bytes are a record's zeros. With row scales, the adjoint has those here.
   uint32_t zeros[kRecords];
   uint32_t has_pairs;
+
+  /// A lane finds the scales of its pairs' first rows in one vector, and their second in the next.
+  __device__ static int row_scale_at(int k) { return k / kRun * kRun + k % 8 * 4 + k / 8 % 4; }
 
   __device__ static int forward_at(int run, int quad) { return run * kRunStride + quad; }
   __device__ static int adjoint_at(int run, int warp, int lane_of_quad, int second) {
@@ -122,7 +128,7 @@ struct Config {
   using Dequantizer =
       RunDequantizer<T, Format, 8, kIsAdjoint ? Pairing::kHalfWordApart : kQuickestPairing<Format>>;
   /// FP8's scales are seldom exact in 16 bits, so it has no main loop for pairs.
-  static constexpr bool kHasPairs = Dequantizer::kCanScalePairs && kVectors == 1;
+  static constexpr bool kHasPairs = Dequantizer::kCanScalePairs && !std::is_same_v<Format, Fp8>;
 
   /// Each producer warp loads one box of a stage's codes. Forward, that has one output of each
   /// quad.

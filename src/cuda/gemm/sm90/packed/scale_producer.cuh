@@ -43,6 +43,7 @@ class WeightScales {
 
   __device__ __forceinline__ void begin(const GemmTile& tile) {
     own_ = ExpertScales(packed_, tile.expert);
+    expert_ = tile.expert;
     has_pairs_ = true;
     // Without `opaque`, nvcc keeps parts of these indices in registers, of which there are few.
     const int first_quad = opaque(quad(0));
@@ -62,6 +63,7 @@ class WeightScales {
           C::kIsAdjoint ? index_of(first_k + i / 2 * 8, 0) : index_of(0, first_k);
       return lesser(first_[i % kFirsts] + later, launch_.last_scale);
     });
+    if (kHasRowScales) row_scale_ = packed_.row_scale(expert_, first_k + thread());
   }
 
   /// `left` is the rest of K, from the stage's start on.
@@ -70,7 +72,9 @@ class WeightScales {
     const auto is_live = [&](int i) {
       return left > k_in_stage() + (C::kIsAdjoint ? i / 2 * 8 : 0);
     };
-    if constexpr (C::kHasPairs) {
+    if constexpr (kHasTwoScales<Format>) {
+      return store_two_scales(table, is_live);
+    } else if constexpr (C::kHasPairs) {
       uint32_t factors[kCount / 2];
       const bool is_exact =
           pending_.template as_pairs<T, Format, Own::kShift>(packed_.scales.dtype, factors);
@@ -110,6 +114,7 @@ class WeightScales {
   using Format = typename C::Format;
   using Own = typename C::Dequantizer::Own;
   static constexpr bool kHasZeros = Format::kInfo.has_zeros;
+  static constexpr bool kHasRowScales = C::kIsAdjoint && Format::kInfo.has_row_scales;
   static constexpr int kCount = 8;
   static constexpr int kFirsts = C::kIsAdjoint ? 2 : kCount;
 
@@ -128,10 +133,31 @@ class WeightScales {
            (col >> packed_.col_shift);
   }
 
+  template <class IsLive>
+  __device__ __forceinline__ void store_two_scales(ScaleTable& table, IsLive is_live) const {
+    const auto factor = [&](int p, int half) {
+      const uint32_t bytes = permute_bytes(pending_.two_scales(2 * p),
+                                           pending_.two_scales(2 * p + 1), 0x40 + half * 0x11);
+      return deferring_pair<T, Own::kShift>(is_live(2 * p) ? bytes : 0);
+    };
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      table.records[record_at(r)] =
+          C::kIsAdjoint ? uint4{factor(0, r), factor(1, r), factor(2, r), factor(3, r)}
+                        : uint4{factor(2 * r, 0), factor(2 * r + 1, 0), factor(2 * r, 1),
+                                factor(2 * r + 1, 1)};
+    }
+    if (kHasRowScales)
+      table.zeros[ScaleTable::row_scale_at(thread())] =
+          bits_of_float(row_scale_ * (1 << kDeferredShift));
+  }
+
   const Launch& launch_;
   const Packed& packed_;
   bool has_pairs_ = true;
   ExpertScales own_;
+  int32_t expert_ = 0;
+  float row_scale_ = 1;
   /// These are the indices of the thread's scales in the tile's first stage.
   uint32_t first_[kFirsts];
   PendingScales<kCount> pending_;

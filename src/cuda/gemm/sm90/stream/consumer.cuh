@@ -42,7 +42,7 @@ class Consumer {
   /// fills only the first half of the array, and the rest takes no registers.
   using Accumulators = float[kTeamSlots];
   using Codes = RunCodes<Format>;
-  using Runs = RunDequantizer<T, Format, 2, kQuickestPairing<Format>>;
+  using Runs = RunDequantizer<T, Format, 2, kQuickestPairing<Format>, true>;
   using Weights = uint4[kStageK / 16];
   static constexpr int kHalf = kOutputs / 2;
 
@@ -159,6 +159,12 @@ class Consumer {
   }
 
   __device__ __forceinline__ void finish(Accumulators& accumulators, const Piece& piece) const {
+    if constexpr (Format::kInfo.has_row_scales) {
+      const float scales[] = {deferred_scale(packed_, piece.expert, output(piece, 0)),
+                              deferred_scale(packed_, piece.expert, output(piece, 1))};
+#pragma unroll
+      for (int i = 0; i < kTeamSlots / 2; ++i) accumulators[i] *= scales[i / 2 % 2];
+    }
     float biases[2] = {};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {

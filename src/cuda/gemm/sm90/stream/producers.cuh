@@ -88,6 +88,8 @@ class Leader {
     for (int32_t row = first_row + lane(); row < end_row;
          row += greater(kWarp, packed.block_rows)) {
       const int64_t start = packed.first_scale(expert) + ExpertScales::of_row(packed, row);
+      if (packed.row_scales != nullptr)
+        prefetch_to_l2(packed.row_scales + expert * packed.row_scale_stride + row);
 #pragma unroll 1
       for (int32_t col = 0; col < packed.scales.cols; col += kSectorBytes / size) {
         prefetch_to_l2(row_of<char>(packed.scales, 0) + (start + col) * size);

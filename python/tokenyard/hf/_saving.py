@@ -1,0 +1,80 @@
+"""This writes a model with packed experts, as the inverse of its manifest."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from transformers import core_model_loading as loading
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from tokenyard._formats.weight import QuantizedWeight
+from tokenyard.hf._dialects.compressed_tensors import CompressedTensors
+from tokenyard.hf._dialects.dialect import Dialect
+from tokenyard.hf._dialects.fp8 import Fp8
+from tokenyard.hf._dialects.mxfp4 import Mxfp4
+from tokenyard.hf._places import Places
+from tokenyard.hf._stacks import Stack, write_stack
+
+
+@dataclass
+class Layout:
+    """This is all that saving needs to know of the checkpoint."""
+
+    dialect: Dialect
+    stacks: dict[str, Stack]
+    """These are the packed ones, by their parameters' names."""
+    carried: dict[str, Tensor]
+    conversions: list[Any]
+    """transformers' rules turned the other keys into the model's."""
+
+    def __deepcopy__(self, memo: Any) -> "Layout":
+        """It is large, and never changes."""
+        return self
+
+    def _reverted(self, model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        model._weight_conversions = self.conversions
+        try:
+            return dict(loading.revert_weight_conversion(model, state))
+        finally:
+            model._weight_conversions = []
+
+    def state(self, model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        stored = dict(self.carried)
+        for name in [
+            n for n, t in state.items() if isinstance(t, QuantizedWeight) or n in self.stacks
+        ]:
+            weight = state.pop(name)
+            if name not in self.stacks or not isinstance(weight, QuantizedWeight):
+                now = "packed" if name not in self.stacks else "dense"
+                raise ValueError(
+                    f"save_pretrained: {name} is {now}, but was not loaded so. Call "
+                    "model.dequantize() to save a plain checkpoint, which quantize= can pack."
+                )
+            stored |= write_stack(name, self.stacks[name], self.dialect, weight)
+        return self._reverted(model, remove_tied_weights_from_state_dict(state, model)) | stored
+
+
+def is_misread(layout: Layout, places: Places, is_new: bool) -> bool:
+    """Says whether transformers would load other values from such a checkpoint, without an error.
+
+    It reads packed experts only by its own rules, and in whole blocks. A published checkpoint is
+    saved as it came, unless it has the whole stacks that only packed format 1 has.
+    """
+    dialect = layout.dialect
+    for stack in layout.stacks.values():
+        piece = stack.pieces[0][0]
+        assert piece.scheme is not None
+        if not stack.is_by_expert:
+            is_ours = isinstance(dialect, CompressedTensors) or (
+                isinstance(dialect, Fp8) and dialect.block
+            )
+            if not isinstance(dialect, Mxfp4) and (
+                is_new or (is_ours and not stack.is_stored_transposed)
+            ):
+                return True
+        elif is_new:
+            sides = stack.shape[1] // len(stack.pieces[0]), stack.shape[2]
+            is_whole = all(n % side == 0 for n, side in zip(sides, piece.scheme.block, strict=True))
+            if not (is_whole and places.has_rule_for(piece.stem)):
+                return True
+    return False
