@@ -4,6 +4,7 @@ import argparse
 import time
 from pathlib import Path
 from typing import Any, get_args
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -23,6 +24,10 @@ def stored_bytes(tensor: Tensor) -> int:
         for t in (tensor.codes, tensor.scales, tensor.zeros, tensor.row_scales)
         if t is not None
     )
+
+
+def mean_loss(model: Any, windows: Tensor) -> float:
+    return sum(float(model(window, labels=window).loss) for window in windows) / len(windows)
 
 
 def prefill_rate(model: Any, window: Tensor) -> float:
@@ -46,6 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pretrained", description=__doc__)
     parser.add_argument("model", help="the name or folder of a dense MoE model")
     parser.add_argument("text", type=Path, help=f"a file of at least {WINDOW * WINDOWS} tokens")
+    parser.add_argument("--turns", type=int, default=3, help="of timing; 0 gives only the losses")
     args = parser.parse_args()
     on_gpu = torch.cuda.is_available() and tokenyard.build_info()["cuda_architectures"]
     device = "cuda" if on_gpu else "cpu"
@@ -64,15 +70,17 @@ def main() -> None:
         if name in ("grouped_mm", "eager"):
             models[name].set_experts_implementation(name)
     rates = {(name, rate): 0.0 for name in models for rate in (prefill_rate, decode_rate)}
-    for window in windows[:3]:  # the models take turns, and the best turn counts
+    for window in windows[: args.turns]:  # The models take turns, and the best turn counts.
         for name, rate in rates:
             rates[name, rate] = max(rates[name, rate], rate(models[name], window))
     print("| experts | loss | weights, MB | prefill, tokens/s | decode, tokens/s |")
     for name, model in models.items():
-        loss = sum(float(model(window, labels=window).loss) for window in windows) / WINDOWS
         size = sum(map(stored_bytes, model.parameters())) / 1e6
         speeds = f"{rates[name, prefill_rate]:.0f} | {rates[name, decode_rate]:.1f}"
-        print(f"| {name} | {loss:.3f} | {size:.0f} | {speeds} |", flush=True)
+        print(f"| {name} | {mean_loss(model, windows):.3f} | {size:.0f} | {speeds} |", flush=True)
+    tokenyard.hf.patch(models["fp8"], allow_fp8=True)
+    with patch("tokenyard.hf._forward.expert_mlp", tokenyard.reference.expert_mlp):
+        print(f"With the twin of FP8 products: {mean_loss(models['fp8'], windows):.3f}")
 
 
 if __name__ == "__main__":

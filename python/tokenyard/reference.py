@@ -357,7 +357,7 @@ def _fp8_linear(
     rest = _linear(
         wide, torch.zeros_like(exact), plan, None if bias is None else _widen(bias), lora
     )
-    return (product + rest).to(rows.dtype)
+    return torch.add(product, rest).to(rows.dtype)
 
 
 def expert_mlp(

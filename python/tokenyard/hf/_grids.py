@@ -33,7 +33,7 @@ def as_bits(tensor: Tensor) -> Tensor:
 def on_grid(
     per_block: Tensor, shape: tuple[int, ...], old: Block, new: Block, top: int = 0
 ) -> Tensor:
-    """Gives each new block the scale or zero of its first value, in `[E, out, in]` from row `top`."""
+    """Gives each new block the scale or zero of its first value, for `shape` from row `top` on."""
     if top == 0 and old == new and grid_of(shape, new) == per_block.shape:
         return per_block
     rows = torch.arange(top, top + shape[1], new[0], device=per_block.device) // old[0]

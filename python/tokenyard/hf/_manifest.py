@@ -40,7 +40,7 @@ class Manifest:
     def __init__(
         self, files: Files, places: Places, dialect: Dialect | None, any_size: bool
     ) -> None:
-        """A dense checkpoint has no dialect. With `any_size`, plain tensors may have other shapes."""
+        """A dense checkpoint has no dialect. `any_size` lets plain tensors have any shape."""
         self.stacks: dict[str, Stack] = dict(places.stacks)
         """Those without pieces are left to transformers."""
         self.plain: list[str] = []

@@ -18,6 +18,7 @@ from tokenyard.hf import _dialects
 from tokenyard.hf._dialects.dialect import OP, Config, Dialect, Scheme
 from tokenyard.hf._files import Files
 from tokenyard.hf._manifest import Manifest
+from tokenyard.hf._old_pickles import upgraded
 from tokenyard.hf._patch import patch
 from tokenyard.hf._places import Places
 from tokenyard.hf._saving import Layout, is_misread
@@ -86,6 +87,9 @@ class Quantizer(HfQuantizer):
     quantization_config: Request
     layout: Layout
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgraded(state))
+
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         source = self.quantization_config.source
         assert source is not None
@@ -113,8 +117,9 @@ class Quantizer(HfQuantizer):
         self.saved_config = dialect.with_dense(
             manifest.dense_modules(stacks), bool(manifest.unpacked)
         )
-        if source.is_hidden or is_misread(self.layout, places, self.packs):
-            self.saved_config = _dialects.hidden_from_others(self.saved_config)
+        self.layout.is_hidden = is_misread(self.layout, places, self.packs) or (
+            source.is_hidden and not self.packs
+        )
 
     @staticmethod
     def _state(source: Source, manifest: Manifest, dtype: torch.dtype) -> dict[str, Pending]:

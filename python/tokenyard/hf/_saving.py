@@ -8,6 +8,7 @@ from transformers import core_model_loading as loading
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from tokenyard._formats.weight import QuantizedWeight
+from tokenyard.hf._dialects import hidden_from_others
 from tokenyard.hf._dialects.compressed_tensors import CompressedTensors
 from tokenyard.hf._dialects.dialect import Dialect
 from tokenyard.hf._dialects.fp8 import Fp8
@@ -26,6 +27,8 @@ class Layout:
     carried: dict[str, Tensor]
     conversions: list[Any]
     """transformers' rules turned the other keys into the model's."""
+    is_hidden: bool = False
+    """It is true if transformers would misread the checkpoint, which must then make it raise."""
 
     def __deepcopy__(self, memo: Any) -> "Layout":
         """It is large, and never changes."""
@@ -39,6 +42,8 @@ class Layout:
             model._weight_conversions = []
 
     def state(self, model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.is_hidden:
+            model.config.quantization_config = hidden_from_others(model.config.quantization_config)
         stored = dict(self.carried)
         for name in [
             n for n, t in state.items() if isinstance(t, QuantizedWeight) or n in self.stacks

@@ -26,9 +26,9 @@ class Piece(NamedTuple):
     outline: Tensor | None = None
     """This is the weight on the meta device, as a stack."""
 
-    def read(self, dialect: Dialect, tensor: Callable[[str], Tensor]) -> Tensor:
+    def read(self, dialect: Dialect | None, tensor: Callable[[str], Tensor]) -> Tensor:
         """A matrix comes as a stack of one."""
-        if self.scheme is None:
+        if self.scheme is None or dialect is None:
             dense = tensor(self.stem)
             return dense if dense.dim() == 3 else dense[None]
         tensors = {role: tensor(key) for role, key in self.keys.items()}
@@ -64,7 +64,8 @@ def check_pieces(name: str, stack: Stack) -> None:
         assert piece.outline is not None
         if list(piece.outline.shape) != shape:
             raise ValueError(
-                f"{OP}: {piece.stem} holds {list(piece.outline.shape)} values, but {name} needs {shape}"
+                f"{OP}: {piece.stem} holds {list(piece.outline.shape)} values, but {name} "
+                f"needs {shape}"
             )
     if stack.is_stored_transposed and first.scheme and FORMATS[first.scheme.format].per_byte > 1:
         raise ValueError(f"{OP}: {first.stem} is packed along its outputs, which tokenyard lacks")
@@ -195,7 +196,8 @@ def write_stack(name: str, stack: Stack, dialect: Dialect, weight: Any) -> dict[
             if (part := _fitted(own, i * rows, rows, piece.scheme)) is None:
                 raise ValueError(
                     f"save_pretrained: {name} is now {weight!r}, which does not fit the scheme "
-                    f"that it was loaded in: {piece.scheme.format} in blocks of {piece.scheme.block}"
+                    f"that it was loaded in: {piece.scheme.format} in blocks of "
+                    f"{piece.scheme.block}"
                 )
             for role, tensor in dialect.write(piece.scheme, part, piece.like).items():
                 if role in piece.keys:

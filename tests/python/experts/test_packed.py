@@ -119,8 +119,8 @@ def test_widths_that_fill_no_tile_leave_nothing_unwritten(device, tokens):
 def packed_problem(format, tokens, dtype=BF16, block=None, **sizes):
     ids, (x, weights, w_up, w_down, *rest) = problem(tokens, dtype, **sizes)
     stacks = [ty.quantize(w, format, block=block) for w in (w_up, w_down)]
-    for stack in stacks if format == "nvfp4" else ():  # As published, they are no powers of two.
-        stack.row_scales *= 0.5 + torch.rand(stack.shape[:2])
+    for stack in stacks if format == "nvfp4" else ():  # The values stay exact in bfloat16.
+        stack.row_scales *= torch.randint(1, 5, stack.shape[:2]) / 2
     return ids, stacks, [x, weights, *rest]
 
 

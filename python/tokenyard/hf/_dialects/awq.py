@@ -13,7 +13,7 @@ from tokenyard.hf._dialects.dialect import Config, Dialect, Scheme, Stored, lack
 
 
 def _fields(words: Tensor) -> Tensor:
-    return nibbles.split(words).unflatten(1, (-1, 2, 4)).mT.flatten(1)
+    return nibbles.split(words).view(len(words), -1, 2, 4).mT.flatten(1)
 
 
 def _words(fields: Tensor) -> Tensor:

@@ -163,7 +163,7 @@ class CompressedTensors(Dialect):
 
     @staticmethod
     def _zeros(scheme: Scheme, stored: Stored, grid: tuple[int, int, int]) -> Tensor | None:
-        """Zeros are signed, or eight outputs' share a word. A symmetric scheme may have idle ones."""
+        """Zeros are signed, or eight outputs share a word. A symmetric scheme's are idle."""
         if not scheme.has_zeros and "zeros" not in stored.keys:
             return None
         given = stored.take("zeros", torch.int32, torch.int8, torch.uint8, torch.float8_e4m3fn)

@@ -158,7 +158,7 @@ class Dialect(ABC):
     def write(
         self, scheme: Scheme, weight: QuantizedWeight, like: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
-        """Undoes `read`, by role and with the experts first. `like` is what was read, if anything."""
+        """Undoes `read`, by role and with the experts first. `like` is what was read."""
 
     def endings(self) -> dict[str, tuple[str, ...]]:
         return self.ENDINGS

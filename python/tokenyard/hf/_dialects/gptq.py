@@ -106,7 +106,11 @@ class Gptq(Dialect):
         if "groups" in stored.keys:
             check_groups(stored, inputs, scheme.block[1])
         shape = grid_of((1, outputs, inputs), scheme.block)[2], -(-outputs // per_word)
-        zeros = nibbles.as_bytes(stored.shaped("zeros", shape, torch.int32) + self._offset(scheme))
+        zero_words = stored.shaped("zeros", shape, torch.int32)
+        if self.is_v1 and scheme.has_zeros:
+            reason = "holds 15, which is 0 to some of GPTQ's loaders and 16 to others. Use gptq_v2"
+            stored.expect("zeros", nibbles.split(zero_words)[:, :outputs] != 15, reason)
+        zeros = nibbles.as_bytes(zero_words + self._offset(scheme))
         codes = nibbles.as_bytes(words.mT)
         if scheme.format == "int4":
             return with_transposed_scales(stored, scheme, codes, nibbles.split(zeros)[:, :outputs])
