@@ -16,16 +16,6 @@ from tokenyard._formats.formats import FormatName
 WINDOW, WINDOWS, NEW_TOKENS = 256, 8, 32
 
 
-def stored_bytes(tensor: Tensor) -> int:
-    if not isinstance(tensor, tokenyard.QuantizedWeight):
-        return tensor.nbytes
-    return sum(
-        t.nbytes
-        for t in (tensor.codes, tensor.scales, tensor.zeros, tensor.row_scales)
-        if t is not None
-    )
-
-
 def mean_loss(model: Any, windows: Tensor) -> float:
     return sum(float(model(window, labels=window).loss) for window in windows) / len(windows)
 
@@ -52,6 +42,9 @@ def main() -> None:
     parser.add_argument("model", help="the name or folder of a dense MoE model")
     parser.add_argument("text", type=Path, help=f"a file of at least {WINDOW * WINDOWS} tokens")
     parser.add_argument("--turns", type=int, default=3, help="of timing; 0 gives only the losses")
+    ways = ["grouped_mm", "eager", "unpacked", *get_args(FormatName)]
+    parser.add_argument("--ways", nargs="+", choices=ways, default=ways)
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     args = parser.parse_args()
     on_gpu = torch.cuda.is_available() and tokenyard.build_info()["cuda_architectures"]
     device = "cuda" if on_gpu else "cpu"
@@ -61,11 +54,10 @@ def main() -> None:
         parser.error(f"{args.text} has only {len(tokens)} tokens")
     windows = tokens[: WINDOW * WINDOWS].view(WINDOWS, 1, WINDOW).to(device)
 
-    ways: dict[str, Any] = dict.fromkeys(["grouped_mm", "eager", "bf16"])
-    ways |= {format: format for format in get_args(FormatName)}
     models = {}
-    for name, format in ways.items():
-        model = tokenyard.hf.load(args.model, quantize=format, dtype=torch.bfloat16)
+    for name in args.ways:
+        format: Any = name if name in get_args(FormatName) else None
+        model = tokenyard.hf.load(args.model, quantize=format, dtype=getattr(torch, args.dtype))
         models[name] = model.to(device)
         if name in ("grouped_mm", "eager"):
             models[name].set_experts_implementation(name)
@@ -75,9 +67,11 @@ def main() -> None:
             rates[name, rate] = max(rates[name, rate], rate(models[name], window))
     print("| experts | loss | weights, MB | prefill, tokens/s | decode, tokens/s |")
     for name, model in models.items():
-        size = sum(map(stored_bytes, model.parameters())) / 1e6
+        size = model.get_memory_footprint(return_buffers=False) / 1e6
         speeds = f"{rates[name, prefill_rate]:.0f} | {rates[name, decode_rate]:.1f}"
         print(f"| {name} | {mean_loss(model, windows):.3f} | {size:.0f} | {speeds} |", flush=True)
+    if "fp8" not in models:
+        return
     tokenyard.hf.patch(models["fp8"], allow_fp8=True)
     with patch("tokenyard.hf._forward.expert_mlp", tokenyard.reference.expert_mlp):
         print(f"With the twin of FP8 products: {mean_loss(models['fp8'], windows):.3f}")

@@ -1,6 +1,7 @@
 """Fine-tunes an MoE model's experts on a text file, with LoRA and transformers' Trainer.
 
 The last tenth of the text is held out. It writes the adapter, the losses and a plot of them.
+Under torchrun, it trains on several GPUs.
 """
 
 import argparse
@@ -34,13 +35,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--length", type=int, default=256, help="tokens in a sequence")
     add("--batch", type=int, default=2, help="sequences in a step")
     add("--learning-rate", type=float, default=5e-4)
+    add("--resume", action="store_true", help="go on from the last checkpoint in --out")
+    add("--merge", action="store_true", help="also write the merged model to OUT/merged")
     add("--out", type=Path, default=Path("build/fine_tune"))
     return parser.parse_args()
 
 
-def split_text(args: argparse.Namespace) -> tuple[Any, Any]:
-    """Sequences to train on, and to hold out."""
-    tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
+def split_text(args: argparse.Namespace, tokenizer: Any) -> tuple[Any, Any]:
+    """Gives the sequences to train on, and those to hold out."""
     tokens = tokenizer(args.text.read_text(), verbose=False).input_ids
     starts = range(0, len(tokens) - args.length + 1, args.length)
     windows = [dict.fromkeys(["input_ids", "labels"], tokens[i : i + args.length]) for i in starts]
@@ -80,7 +82,8 @@ def main() -> None:
     args = parse_arguments()
     torch.manual_seed(0)
     try:
-        training, held_out = split_text(args)
+        tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
+        training, held_out = split_text(args, tokenizer)
         model = adapted_model(args)
     except (OSError, ValueError) as error:
         raise SystemExit(f"cannot fine-tune {args.model}: {error}") from None
@@ -98,13 +101,22 @@ def main() -> None:
         prediction_loss_only=True,
         label_names=["labels"],
         logging_steps=1,
-        save_strategy="no",
+        save_steps=max(args.steps // 4, 1),
+        save_total_limit=1,
+        ddp_find_unused_parameters=False,
         report_to="none",
         use_cpu=not ON_GPU,
     )
     trainer = Trainer(model, settings, train_dataset=training, eval_dataset=held_out)
-    trainer.train()
+    trainer.train(resume_from_checkpoint=args.resume)
+    if not trainer.is_world_process_zero():
+        return
     model.save_pretrained(args.out)
+    tokenizer.save_pretrained(args.out)
+    if args.merge:
+        # The unpacked weights may not fit the GPU.
+        model.cpu().merge_and_unload().save_pretrained(args.out / "merged")
+        tokenizer.save_pretrained(args.out / "merged")
     history = trainer.state.log_history
     (args.out / "losses.json").write_text(json.dumps(history))
     plot(history, args.out / "losses.png")

@@ -330,7 +330,8 @@ def _through_fp8(rows: Tensor) -> Tensor:
     blocks = functional.pad(rows, (0, -rows.shape[1] % 128)).unflatten(1, (-1, 128))
     scales = (blocks.abs().amax(2, keepdim=True) / 448).clamp(min=torch.finfo(torch.float32).tiny)
     codes = (blocks / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
-    return (codes.to(rows.dtype) * scales).flatten(1)[:, : rows.shape[1]]
+    values: Tensor = codes.to(rows.dtype) * scales
+    return values.flatten(1)[:, : rows.shape[1]]
 
 
 def _linear(

@@ -7,6 +7,13 @@ import torch
 import tokenyard as ty
 
 ROOT = Path(__file__).parents[2]
+TORCHRUN = (
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node",
+)
 DATA = Path(__file__).parent / "data"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]

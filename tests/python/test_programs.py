@@ -5,9 +5,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import tokenyard
-from helpers import DEVICES, ROOT
+from helpers import DEVICES, ROOT, TORCHRUN, assert_close
 from tokenyard import __main__ as self_check
 
 
@@ -58,34 +59,35 @@ def test_the_language_model_learns_repeats_and_follows_the_reference(tmp_path):
     assert alone[-1] < 0.6 * alone[0] and (tmp_path / "training.png").stat().st_size > 0
     assert losses() == alone
     assert losses("--reference") == pytest.approx(alone, rel=2e-3)
-    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
     resumed = "--checkpoint", tmp_path / "checkpoint"
-    first = losses("--steps", "10", "--mesh", "2", "2", *resumed, launcher=[*torchrun.split(), "4"])
-    second = losses(*resumed, launcher=[*torchrun.split(), "2"])
+    first = losses("--steps", "10", "--mesh", "2", "2", *resumed, launcher=[*TORCHRUN, "4"])
+    second = losses(*resumed, launcher=[*TORCHRUN, "2"])
     assert first + second == pytest.approx(alone, rel=2e-2)
 
 
 def test_the_examples_fine_tune_and_generate_from_packed_experts(tmp_path):
-    import tokenizers
     import transformers
 
+    from checkpoints import eager, load, save_tokenizer
+
     words = sorted({*(ROOT / "LICENSE").read_text().split()})
-    by_word = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "the")
-    )
-    by_word.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=by_word).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path, words)
     sizes = dict(hidden_size=64, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
     config = transformers.MixtralConfig(vocab_size=len(words), **sizes, num_key_value_heads=1)
     transformers.MixtralForCausalLM(config).save_pretrained(tmp_path)
 
     options = "--quantize=int4", "--length=32", "--steps=12", "--learning-rate=0.01"
-    done = run("examples/fine_tune.py", tmp_path, "LICENSE", *options, "--out", tmp_path / "out")
+    options += "--merge", "--out", tmp_path / "out"
+    launcher = [] if torch.cuda.is_available() else [*TORCHRUN, "2"]
+    done = run(*launcher, "examples/fine_tune.py", tmp_path, "LICENSE", *options)
     assert done.returncode == 0 and "1 blocks are fused" in done.stdout, done.stderr
     history = json.loads((tmp_path / "out" / "losses.json").read_text())
     losses = [entry["eval_loss"] for entry in history if "eval_loss" in entry]
     assert losses[-1] < losses[0] - 0.01
     assert {"losses.png", "adapter_model.safetensors"} < {p.name for p in tmp_path.glob("out/*")}
+    ids = torch.arange(9)[None]
+    merged, adapted = eager(tmp_path / "out" / "merged"), load(tmp_path / "out", quantize="int4")
+    assert_close(merged(ids).logits, adapted(ids).logits, 2e-2)
     done = run("examples/generate.py", tmp_path, "--quantize", "mxfp4", "--tokens", "4")
     assert done.returncode == 0 and done.stdout.startswith("tokenyard: "), done.stderr
 

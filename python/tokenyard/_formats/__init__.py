@@ -1,1 +1,3 @@
 """This package holds packed expert weights."""
+
+from tokenyard._formats import operations as operations

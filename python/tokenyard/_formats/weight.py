@@ -1,8 +1,8 @@
 """A QuantizedWeight is a tensor of packed expert weights, and `quantize` makes one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -19,13 +19,13 @@ from tokenyard._formats.formats import (
     format_named,
     grid_of,
 )
+from tokenyard._formats.replication import teach_replication, uneven_input
 from tokenyard._runtime import checks
 from tokenyard._runtime.operator import bind
 
-_aten = torch.ops.aten
 _quantize = bind("quantize", lambda *arguments: None)
 _dequantize = bind("dequantize", lambda *arguments: None)
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # Values that `quantize` packs at a time. It copies them if their rows are not dense.
 _CHUNK = 1 << 26
 _PICKLE_VERSION = 1
@@ -40,10 +40,25 @@ class _Facts(NamedTuple):
     is_transposed: bool = False
 
 
-def _unsupported(use: str) -> TypeError:
+# operations.py fills this. A rule gives None for a use that it does not support.
+RULES: dict[Any, Callable[..., Any]] = {}
+_ADVICE = {
+    "mm bmm addmm baddbmm linear _grouped_mm select unbind index index_select": (
+        "Only tokenyard's expert layer multiplies it. For a transformers model, call "
+        "tokenyard.hf.patch(model), which also says of any adapter that needs unpacked weights."
+    ),
+    "add_ addcdiv_ mul_ lerp_ zero_ fill_ normal_ uniform_ zeros_like": (
+        "It is frozen, so leave it out of optimisers and of initialisation, and train a LoRA on it."
+    ),
+    "slice split split_with_sizes cat": "It can be cut only between experts, along dimension 0.",
+}
+
+
+def unsupported(use: str, op_name: str = "") -> TypeError:
+    advice = "".join(f"{text} " for names, text in _ADVICE.items() if op_name in names.split())
     return TypeError(
-        f"a QuantizedWeight does not support {use}. It is frozen, and only tokenyard's expert "
-        "layer multiplies it. Call .dequantize(dtype) for a plain tensor."
+        f"a QuantizedWeight does not support {use}. {advice}For plain tensors, call its "
+        ".dequantize(dtype), or model.dequantize() on a model from hf.load."
     )
 
 
@@ -51,8 +66,8 @@ class QuantizedWeight(Tensor):
     """This holds frozen expert weights `[E, out, in]` in 8 or 4 bits, as checkpoints do.
 
     It stands wherever `w_up`, `w_down` or `grouped_linear`'s weight does, and takes the tokens'
-    dtype there. It can be a parameter, be moved, copied and saved, and be sliced by expert. Any
-    other operation raises TypeError, so that nothing is unpacked unawares.
+    dtype there. It can be a parameter, be moved, copied, saved and sent, and be sharded by expert.
+    Any other operation raises TypeError, so that nothing is unpacked unawares.
 
     Args:
         format: "fp8", "mxfp4", "int4", "nvfp4" or "int8".
@@ -83,14 +98,20 @@ class QuantizedWeight(Tensor):
 
     def __new__(
         cls,
-        format: FormatName,
-        codes: Tensor,
-        scales: Tensor,
+        format: "FormatName | QuantizedWeight",
+        codes: Tensor | None = None,
+        scales: Tensor | None = None,
         zeros: Tensor | None = None,
         *,
         block: Block | None = None,
         row_scales: Tensor | None = None,
+        requires_grad: bool = False,
     ) -> "QuantizedWeight":
+        """accelerate makes a parameter again by calling its class on it."""
+        if isinstance(format, QuantizedWeight) and codes is None:
+            return cast(QuantizedWeight, torch.nn.Parameter(format, requires_grad))
+        format, codes, scales = cast(FormatName, format), cast(Tensor, codes), cast(Tensor, scales)
+        teach_replication()
         format_named("QuantizedWeight", format)
         block = checked_block("QuantizedWeight", format, block)
         parts = Parts(codes, scales, zeros, row_scales)
@@ -107,7 +128,7 @@ class QuantizedWeight(Tensor):
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """Gives a plain tensor of the values, rounded to float32 and then to `dtype` or its own."""
         dtype = self.dtype if dtype is None else dtype
-        checks.one_of("dequantize", "dtype", dtype, _DTYPES)
+        checks.one_of("dequantize", "dtype", dtype, DTYPES)
         out = self.codes.new_empty(_stored_shape(self.format, self.codes), dtype=dtype)
         _dequantize(*self._operands(), out)
         return out.mT if self._is_transposed else out
@@ -120,7 +141,7 @@ class QuantizedWeight(Tensor):
 
     def __add__(self, other: Any) -> NoReturn:
         """Tensor's own operators would swallow the message."""
-        raise _unsupported("arithmetic")
+        raise unsupported("arithmetic")
 
     __radd__ = __iadd__ = __sub__ = __rsub__ = __isub__ = __add__
     __mul__ = __rmul__ = __imul__ = __truediv__ = __matmul__ = __rmatmul__ = __add__
@@ -130,6 +151,10 @@ class QuantizedWeight(Tensor):
         for part in self._tensors():
             part.share_memory_()
         return self
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return sum(part.nbytes for part in self._tensors())
 
     def is_shared(self) -> bool:
         return all(part.is_shared() for part in self._tensors())
@@ -142,10 +167,33 @@ class QuantizedWeight(Tensor):
     def data(self, other: Tensor) -> None:
         """Tensor's own setter would take the other's shape and device, and keep the old codes."""
         if not isinstance(other, QuantizedWeight):
-            raise _unsupported("taking a plain tensor's data")
+            raise unsupported("taking a plain tensor's data")
         torch._C.TensorBase.data.__set__(self, other)  # type: ignore[attr-defined]
         self.format, self.block, _, self._is_transposed = other._facts()
         self.codes, self.scales, self.zeros, self.row_scales = other._parts()
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, policy: Any
+    ) -> tuple[list[Any], None]:
+        """FSDP2 gathers the parts. Zeros fill up shards that are smaller than the others."""
+        if self.shape[1:] != outer_size[1:]:
+            raise unsupported("being sharded within its experts", "slice")
+        if len(self) * mesh.size() == outer_size[0]:
+            return [part.contiguous() for part in self._tensors()], None
+        padded = self.new_zeros(-(-outer_size[0] // mesh.size()), *self.shape[1:])
+        padded[: len(self)].copy_(self)
+        return [uneven_input(part) for part in cast(QuantizedWeight, padded)._tensors()], None
+
+    def fsdp_post_all_gather(
+        self, parts: tuple[Tensor, ...], _: None, dtype: torch.dtype, *, out: Tensor | None = None
+    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+        """The whole weight stays a view of FSDP2's own buffers, which it frees and fills again."""
+        return None if out is not None else (self._with_tensors(parts, dtype=dtype), ())
+
+    def _with_tensors(self, tensors: Iterable[Tensor], **facts: Any) -> "QuantizedWeight":
+        """Undoes `_tensors`. Each may come as bytes."""
+        others = iter(tensors)
+        return self._mapped(lambda own: next(others).view(own.dtype), **facts)
 
     def _operands(self) -> tuple[Any, ...]:
         return *self._parts(), [FORMATS[self.format].number, *self.block]
@@ -160,6 +208,7 @@ class QuantizedWeight(Tensor):
                 f"this QuantizedWeight was saved in version {version} by a newer tokenyard, but "
                 f"this one reads up to {_PICKLE_VERSION}. Upgrade tokenyard."
             )
+        teach_replication()
         vars(self).update({k: v for k, v in state.items() if k != "_version_of_pickle"})
 
     def _parts(self) -> Parts:
@@ -188,18 +237,20 @@ class QuantizedWeight(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        rule, kwargs = _RULES.get(op), kwargs or {}
+        rule, kwargs = RULES.get(op) or RULES.get(op.name()), kwargs or {}
         # Under inference mode, operations such as `to` arrive before torch has broken them down.
         if rule is None and (whole := op.decompose(*args, **kwargs)) is not NotImplemented:
             return whole
         result = None
-        if rule and isinstance(args[0], cls):
+        if rule and (isinstance(args[0], cls) or op.namespace == "c10d"):
             # A view must be an inference tensor only if its base is.
             leaves = op.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference()
             with torch.inference_mode(False) if leaves else nullcontext():
                 result = rule(*args, **kwargs)
         if result is None:
-            raise _unsupported(f"this use of {op}")
+            raise unsupported(f"this use of {op}", op.overloadpacket.__name__)
+        if op.namespace != "aten" or not isinstance(result, (cls, list)):
+            return result
         return return_and_correct_aliasing(op, args, kwargs, result)
 
 
@@ -208,19 +259,23 @@ def _stored_shape(format: str, codes: Tensor) -> tuple[int, int, int]:
 
 
 def assemble(facts: _Facts, parts: Parts) -> QuantizedWeight:
-    """Makes one from parts that are known to fit."""
+    """Makes one from parts that are known to fit. It counts as contiguous, as FSDP2 demands."""
     experts, outputs, inputs = _stored_shape(facts.format, parts.codes)
     order = -1 if facts.is_transposed else 1
     weight: QuantizedWeight = Tensor._make_wrapper_subclass(
         QuantizedWeight,
         (experts, *(outputs, inputs)[::order]),
-        strides=(outputs * inputs, *(inputs, 1)[::order]),
         dtype=facts.dtype,
         device=parts.codes.device,
     )
     weight.format, weight.block, _, weight._is_transposed = facts
     weight.codes, weight.scales, weight.zeros, weight.row_scales = parts
     return weight
+
+
+def is_packed(tensor: Tensor) -> bool:
+    """It may also be a DTensor of packed shards."""
+    return isinstance(getattr(tensor, "_local_tensor", tensor), QuantizedWeight)
 
 
 def parts_of(weight: Tensor, name: str) -> tuple[Any, ...]:
@@ -232,56 +287,6 @@ def parts_of(weight: Tensor, name: str) -> tuple[Any, ...]:
             f"{name} is a transposed QuantizedWeight, but must be packed along its inputs"
         )
     return weight._operands()
-
-
-def _moved(weight: QuantizedWeight, **options: Any) -> QuantizedWeight | None:
-    dtype = options.get("dtype") or weight.dtype
-    where = {name: options[name] for name in ("device", "non_blocking") if name in options}
-    return weight._mapped(lambda t: t.to(**where), dtype=dtype) if dtype in _DTYPES else None
-
-
-def _permuted(weight: QuantizedWeight, dims: list[int]) -> QuantizedWeight | None:
-    first, second, _ = (dim % 3 for dim in dims)
-    is_transposed = weight._is_transposed != (second == 2)
-    return weight._mapped(Tensor.detach, is_transposed=is_transposed) if first == 0 else None
-
-
-def _transposed(weight: QuantizedWeight, first: int, second: int) -> QuantizedWeight | None:
-    dims = [0, 1, 2]
-    dims[first], dims[second] = dims[second], dims[first]
-    return _permuted(weight, dims)
-
-
-def _sliced(weight: QuantizedWeight, dim: int = 0, *bounds: Any) -> QuantizedWeight | None:
-    return weight._mapped(lambda t: _aten.slice.Tensor(t, 0, *bounds)) if dim % 3 == 0 else None
-
-
-def _copied(weight: QuantizedWeight, other: Tensor, non_blocking: bool = False) -> Tensor | None:
-    if not isinstance(other, QuantizedWeight):
-        return None
-
-    def layout(w: QuantizedWeight) -> tuple[Any, ...]:
-        parts = w.__tensor_flatten__()[0]
-        return w.format, w.shape, w.block, w.scales.dtype, parts, w._is_transposed
-
-    if layout(weight) != layout(other):
-        raise ValueError(f"cannot copy {other!r} into {weight!r}, which is packed otherwise")
-    for part, source in zip(weight._tensors(), other._tensors(), strict=True):
-        part.copy_(source, non_blocking)
-    return weight
-
-
-# A rule gives None for a use that it does not support.
-_RULES: dict[Any, Callable[..., Tensor | None]] = {
-    _aten.detach.default: lambda weight: weight._mapped(Tensor.detach),
-    _aten.alias.default: lambda weight: weight._mapped(Tensor.detach),
-    _aten.clone.default: lambda weight, **options: weight._mapped(Tensor.clone),
-    _aten._to_copy.default: _moved,
-    _aten.transpose.int: _transposed,
-    _aten.permute.default: _permuted,
-    _aten.slice.Tensor: _sliced,
-    _aten.copy_.default: _copied,
-}
 
 
 def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) -> QuantizedWeight:
@@ -301,10 +306,11 @@ def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) 
     checks.dimensions(op, "weight", weight, "E", "out", "in")
     if isinstance(weight, QuantizedWeight):
         raise TypeError(f"{op}: weight is packed already. Call .dequantize(dtype) first")
-    checks.one_of(op, "weight's dtype", weight.dtype, _DTYPES)
+    checks.one_of(op, "weight's dtype", weight.dtype, DTYPES)
     experts, outputs, inputs = weight.shape
     if inputs % traits.per_byte != 0:
         raise ValueError(f"{op}: {format} needs an even number of inputs, but weight has {inputs}")
+    teach_replication()
     weight, grid = weight.detach(), grid_of(weight.shape, block)
     parts = Parts(
         weight.new_empty(experts, outputs, inputs // traits.per_byte, dtype=traits.codes),

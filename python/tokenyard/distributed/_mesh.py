@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module, Parameter
 
+from tokenyard._formats.weight import QuantizedWeight
 from tokenyard._runtime import checks
 from tokenyard.distributed._gradients import Divisor
 from tokenyard.distributed._shards import EXPERT_WEIGHTS, HoldsExperts, is_dtensor
@@ -30,7 +31,8 @@ def _expert_ranks(mesh: Any, expert_dim: str) -> int:
 
 def _even_dim(weight: Tensor, expert_ranks: int, shards: int) -> int | None:
     """Finds the first dimension of a rank's experts that FSDP2 can cut into equal shards."""
-    sizes = len(weight) // expert_ranks, *weight.shape[1:]
+    sizes: tuple[int, ...] = len(weight) // expert_ranks, *weight.shape[1:]
+    sizes = sizes[:1] if isinstance(weight, QuantizedWeight) else sizes
     return next((dim for dim, size in enumerate(sizes) if size % shards == 0), None)
 
 
@@ -63,7 +65,7 @@ def _layers_to_split(roots: list[Module], mesh: Any, ranks: int, ignored: set[An
             if _even_dim(weight, ranks, shards) is None:
                 raise ValueError(
                     f"{_OP}: no dimension of a rank's part of {name}.{key} divides by the {shards} "
-                    "ranks that would shard it"
+                    "ranks that would shard it. A packed weight is cut only between experts."
                 )
             seen.add(weight)
     return list(layers)

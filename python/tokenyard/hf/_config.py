@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import transformers
 from transformers.utils.hub import cached_file
+from transformers.utils.import_utils import is_peft_available
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from tokenyard.hf._dialects.dialect import Config
 
@@ -21,6 +23,17 @@ _SIDE_FILES = {
 
 def _named_class(architectures: list[str] | None) -> Any:
     return getattr(transformers, architectures[0], None) if architectures else None
+
+
+def find_base(name: str, hub: dict[str, Any]) -> str | None:
+    """If `name` holds an adapter, this gives its base model, which may lie in the same folder."""
+    if not is_peft_available() or (path := find_adapter_config_file(name, **hub)) is None:
+        return None
+    if (Path(name) / hub.get("subfolder", "") / "config.json").exists():
+        return name
+    if not (base := json.loads(Path(path).read_text()).get("base_model_name_or_path")):
+        raise ValueError(f"hf.load: {path} has no base_model_name_or_path")
+    return str(base)
 
 
 def read_config(

@@ -21,6 +21,7 @@ from tokenyard._ops.movement import combine
 from tokenyard._ops.plan import plan
 from tokenyard.hf._fp8_experts import with_its_scales
 from tokenyard.hf._gates import activation_of, learn_transformers_gates
+from tokenyard.hf._tools import extend_tools
 
 # The parameters of transformers' `use_experts_implementation` that this file honours.
 _KNOWN_OPTIONS = (
@@ -197,6 +198,7 @@ def register() -> None:
         ) from error
     learn_transformers_gates()
     _watch_for_peft()
+    extend_tools()
     _options_we_lack()  # Compiled code then finds them ready.
     ALL_EXPERTS_FUNCTIONS.register("tokenyard", _experts_forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register("tokenyard", _experts_forward)

@@ -107,7 +107,8 @@ def load(
     `save_pretrained` writes the same codes back.
 
     Args:
-        name: a model on the Hugging Face hub, or a folder.
+        name: a model on the Hugging Face hub, or a folder. An adapter there is applied, to the
+            model beside it or else to the one that it names.
         quantize: a format, in which the experts are packed as they are loaded. They may be dense,
             or packed in another format.
         model_class: by default `AutoModelForCausalLM`, or where that has no entry the class that
@@ -129,14 +130,21 @@ def load(
         raise ValueError(f"{_OP}: experts_implementation is {backend!r}, but must be 'tokenyard'")
     options.setdefault("use_kernels", False)  # A hub kernel would take the experts' place.
     hub = _hub_of(options)
-    config, options = _config.read_config(name, hub, options)
-    published = _config.take_quantization(config, name, hub)
+    base = _config.find_base(name, hub)
+    if base not in (None, name):  # These two said where the adapter lies.
+        options.pop("revision", None), options.pop("subfolder", None)
+    adapter = {o: options.pop(o) for o in ("adapter_name", "adapter_kwargs") if o in options}
+    config, options = _config.read_config(base or name, _hub_of(options), options)
+    published = _config.take_quantization(config, base or name, _hub_of(options))
     model_class = model_class or _config.default_class(config)
     if published is None and quantize is None:
-        loaded = _load_dense(name, model_class, config, options)
+        loaded = _load_dense(base or name, model_class, config, options | adapter)
     else:
-        loaded = _load_packed(name, model_class, config, options, published, quantize)
+        loaded = _load_packed(base or name, model_class, config, options, published, quantize)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
-    model.name_or_path = model.config.name_or_path = name
+    model.name_or_path = model.config.name_or_path = base or name
+    if base is not None and not getattr(model, "_hf_peft_config_loaded", False):
+        adapter["adapter_kwargs"] = hub | (adapter.get("adapter_kwargs") or {})
+        model.load_adapter(name, **adapter)
     patch(model, allow_fp8=allow_fp8)
     return loaded

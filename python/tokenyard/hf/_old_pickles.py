@@ -33,5 +33,5 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
         stacks[name] = to_be_packed(name, stack, scheme) if state["packs"] else stack
     is_hidden = method != "mxfp4" and not all(stack.is_by_expert for stack in stacks.values())
     dialect = dialect_of(request.pop("published"))
-    layout = Layout(dialect, stacks, {}, state.pop("conversions"), is_hidden)
+    layout = Layout(dialect, None, stacks, {}, state.pop("conversions"), is_hidden)
     return state | {"layout": layout}

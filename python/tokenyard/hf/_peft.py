@@ -1,25 +1,27 @@
 """Runs PEFT's `target_parameters` adapters in factors. PEFT keeps their parameters.
 
-PEFT recognises its wrapper by the class's name, and asks no wrapper before it starts to merge. So
-importing this module extends two of its methods in place. Neither changes for other experts.
+PEFT recognises its wrapper by the class's name, so importing this module extends some of its
+methods in place. None changes for other experts.
 """
 
 import threading
 from functools import wraps
 from typing import Any
 
+from accelerate.utils import align_module_device
 from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from tokenyard._experts.lora import LoRA
-from tokenyard._formats.weight import QuantizedWeight
+from tokenyard._formats.weight import QuantizedWeight, is_packed
 from tokenyard.hf._forward import Adapter, takes_factors
 
 FactoredWrapper = ParamWrapper  # Adapted models that 0.2 pickled name this class.
 
-_pefts_forward, _pefts_merge_check = ParamWrapper.forward, BaseTuner._check_merge_allowed
+_pefts_forward, _pefts_unload = ParamWrapper.forward, BaseTuner._unload_and_optionally_merge
+_pefts_merge, _pefts_unmerge = ParamWrapper.merge, ParamWrapper.unmerge
 # PEFT's own code changes the experts' module for the length of a call.
 _reparametrizing = threading.RLock()
 
@@ -39,10 +41,18 @@ def obstacle(wrapper: Any) -> str | None:
     return None
 
 
+def _factor(linear: Any) -> Any:
+    """The layer is never called, so accelerate would not fetch a weight that it has offloaded."""
+    if not linear.weight.is_meta:
+        return linear.weight
+    with align_module_device(linear):
+        return linear.weight
+
+
 def _adapter(wrapper: Any, name: str) -> Adapter:
     """The weight acts as `parameter + scale * b @ a`. PEFT records which way round that goes."""
-    a = wrapper.lora_A[name].weight.unflatten(0, (wrapper.num_experts, -1))
-    b = wrapper.lora_B[name].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
+    a = _factor(wrapper.lora_A[name]).unflatten(0, (wrapper.num_experts, -1))
+    b = _factor(wrapper.lora_B[name]).unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
     if not getattr(wrapper, "_did_swap_in_out_features", False):
         a, b = b.mT, a.mT
     return Adapter(wrapper.parameter_name, LoRA(a, b, wrapper.scaling[name]))
@@ -63,22 +73,50 @@ def _forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return self.base_layer(x, *args, **kwargs)
 
 
-@wraps(_pefts_merge_check)
-def _check_merge_allowed(self: Any) -> None:
-    """PEFT merges and unloads one layer after another, so a refusal must come before the first."""
-    for wrapper in self.model.modules():
-        if isinstance(wrapper, ParamWrapper) and isinstance(wrapper.get_param(), QuantizedWeight):
-            name = wrapper.parameter_name
-            raise ValueError(
-                f"an adapter cannot be merged into {name} while that is packed. Save the adapter "
-                "and merge it into the model loaded without `quantize=`, or unpack each weight: "
-                f"`experts.{name} = torch.nn.Parameter(experts.{name}.dequantize(), False)`"
-            )
-    _pefts_merge_check(self)
+def _replace(wrapper: Any, weight: Tensor) -> None:
+    setattr(wrapper.get_base_layer(), wrapper.parameter_name, Parameter(weight, False))
+
+
+def _restore_if_unmerged(wrapper: Any) -> None:
+    if (
+        not wrapper.merged
+        and (packed := vars(wrapper).pop("packed_before_merge", None)) is not None
+    ):
+        dense = wrapper.get_param()
+        _replace(wrapper, packed.to(dense.device, dense.dtype))
+
+
+@wraps(_pefts_merge)
+def _merge(self: Any, *arguments: Any, **options: Any) -> None:
+    """The weight becomes dense, since rounding it again would erase most of the adapter."""
+    if isinstance(packed := self.get_param(), QuantizedWeight):
+        vars(self)["packed_before_merge"] = packed.detach()
+        _replace(self, packed.dequantize().contiguous())
+    try:
+        _pefts_merge(self, *arguments, **options)
+    finally:
+        _restore_if_unmerged(self)
+
+
+@wraps(_pefts_unmerge)
+def _unmerge(self: Any) -> None:
+    _pefts_unmerge(self)
+    _restore_if_unmerged(self)
+
+
+@wraps(_pefts_unload)
+def _unload(self: Any, *arguments: Any, **options: Any) -> Any:
+    """A model with no packed weight left is a plain one."""
+    model: Any = _pefts_unload(self, *arguments, **options)
+    is_ours = getattr(model, "quantization_method", None) == "tokenyard"
+    if is_ours and not any(is_packed(weight) for weight in model.parameters()):
+        model.hf_quantizer.remove_quantization_config(model)
+    return model
 
 
 ParamWrapper.forward = _forward  # type: ignore[method-assign]
-BaseTuner._check_merge_allowed = _check_merge_allowed  # type: ignore[method-assign]
+ParamWrapper.merge, ParamWrapper.unmerge = _merge, _unmerge  # type: ignore[method-assign]
+BaseTuner._unload_and_optionally_merge = _unload  # type: ignore[method-assign]
 
 
 def take_over(wrapper: Module) -> str | None:

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.integrations.accelerate import get_device
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tokenyard._formats.formats import FORMATS, FormatName
-from tokenyard._formats.weight import QuantizedWeight, quantize
+from tokenyard._formats.weight import QuantizedWeight, is_packed, quantize
+from tokenyard.distributed._shards import is_dtensor
 from tokenyard.hf import _dialects
 from tokenyard.hf._dialects.dialect import OP, Config, Dialect, Scheme
 from tokenyard.hf._files import Files
@@ -113,13 +115,12 @@ class Quantizer(HfQuantizer):
             (dialect, scheme), carried = _dialects.new_layout(source.quantize, is_gpt_oss), {}
             stacks = {name: to_be_packed(name, s, scheme) for name, s in manifest.stacks.items()}
         assert dialect is not None
-        self.layout = Layout(dialect, stacks, carried, conversions)
-        self.saved_config = dialect.with_dense(
-            manifest.dense_modules(stacks), bool(manifest.unpacked)
-        )
+        config = dialect.with_dense(manifest.dense_modules(stacks), bool(manifest.unpacked))
+        self.layout = Layout(dialect, config, stacks, carried, conversions)
         self.layout.is_hidden = is_misread(self.layout, places, self.packs) or (
             source.is_hidden and not self.packs
         )
+        self.validate_environment(device_map=options.get("device_map"))
 
     @staticmethod
     def _state(source: Source, manifest: Manifest, dtype: torch.dtype) -> dict[str, Pending]:
@@ -151,8 +152,12 @@ class Quantizer(HfQuantizer):
         return state
 
     def validate_environment(self, *arguments: Any, device_map: Any = None, **options: Any) -> None:
-        if isinstance(device_map, dict) and "disk" in device_map.values():
-            raise ValueError(f"{OP}: packed experts cannot be offloaded to disk")
+        """transformers calls this before the model is built, and after it has made a map itself."""
+        if not isinstance(device_map, dict) or not hasattr(self, "layout"):
+            return
+        for name in self.layout.stacks:
+            if get_device(device_map, name) == "disk":
+                raise ValueError(f"{OP}: {name} is packed, and so cannot be offloaded to disk")
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         stack = self.layout.stacks.get(param_name)
@@ -191,15 +196,35 @@ class Quantizer(HfQuantizer):
         for name in self.layout.stacks:
             model.get_parameter(name).requires_grad_(False)
         self.quantization_config.source = None
-        model.config.quantization_config = vars(self).pop("saved_config")
+        model.config.quantization_config = self.layout.config
+        # This is the one flag by which PEFT's prepare_model_for_kbit_training knows a packed model
+        # without taking its layers for another library's.
+        model.hqq_quantized = True
         model._weight_conversions = []  # transformers' own do not fit packed keys.
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        state = model.state_dict()
-        if getattr(model, "_hf_peft_config_loaded", False):
-            return state, {}
-        return self.layout.state(model, state), {}
+        has_adapter = getattr(model, "_hf_peft_config_loaded", False)
+        return model.state_dict() if has_adapter else self.layout.state(model), {}
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        """The whole model takes the dtype, as its experts need that of their tokens."""
+        if any(is_packed(w) and (w.is_meta or is_dtensor(w)) for w in model.parameters()):
+            raise ValueError("dequantize: the experts are offloaded or sharded. Load them whole.")
+        for module in model.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if isinstance(weight, QuantizedWeight):
+                    dense = weight.dequantize(dtype).contiguous()
+                    setattr(module, name, torch.nn.Parameter(dense, False))
+        return model if dtype == model.dtype else torch.nn.Module.to(model, dtype)
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        return super().dequantize(model, dtype or model.dtype)
+
+    def remove_quantization_config(self, model: Any) -> None:
+        super().remove_quantization_config(model)
+        vars(model).pop("hqq_quantized", None)
+        model._weight_conversions = self.layout.conversions
 
     def is_serializable(self, *arguments: Any, **options: Any) -> bool:
         return True

@@ -5,12 +5,14 @@ from typing import Any
 
 from torch import Tensor
 from transformers import core_model_loading as loading
+from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from tokenyard._formats.weight import QuantizedWeight
+from tokenyard._formats.weight import is_packed
+from tokenyard.distributed._shards import is_dtensor
 from tokenyard.hf._dialects import hidden_from_others
 from tokenyard.hf._dialects.compressed_tensors import CompressedTensors
-from tokenyard.hf._dialects.dialect import Dialect
+from tokenyard.hf._dialects.dialect import Config, Dialect
 from tokenyard.hf._dialects.fp8 import Fp8
 from tokenyard.hf._dialects.mxfp4 import Mxfp4
 from tokenyard.hf._places import Places
@@ -22,6 +24,8 @@ class Layout:
     """This is all that saving needs to know of the checkpoint."""
 
     dialect: Dialect
+    config: Config | None
+    """This is the `quantization_config` to save. None stands for the model's own."""
     stacks: dict[str, Stack]
     """These are the packed ones, by their parameters' names."""
     carried: dict[str, Tensor]
@@ -31,7 +35,7 @@ class Layout:
     """It is true if transformers would misread the checkpoint, which must then make it raise."""
 
     def __deepcopy__(self, memo: Any) -> "Layout":
-        """It is large, and never changes."""
+        """It is large, and holds for every copy of the model."""
         return self
 
     def _reverted(self, model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -41,22 +45,43 @@ class Layout:
         finally:
             model._weight_conversions = []
 
-    def state(self, model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        if self.is_hidden:
-            model.config.quantization_config = hidden_from_others(model.config.quantization_config)
-        stored = dict(self.carried)
-        for name in [
-            n for n, t in state.items() if isinstance(t, QuantizedWeight) or n in self.stacks
-        ]:
-            weight = state.pop(name)
-            if name not in self.stacks or not isinstance(weight, QuantizedWeight):
-                now = "packed" if name not in self.stacks else "dense"
+    def state(self, model: Any) -> dict[str, Tensor]:
+        """Gives the tensors to save, and puts the matching `quantization_config` on the model.
+
+        A stack that has become dense, as by merging an adapter, is saved dense.
+        """
+        state = {name: _whole(model, name, t) for name, t in model.state_dict().items()}
+        packed = {name: state.pop(name) for name, t in list(state.items()) if is_packed(t)}
+        stored = dict(self.carried) if packed else {}
+        for name, weight in packed.items():
+            if name not in self.stacks:
                 raise ValueError(
-                    f"save_pretrained: {name} is {now}, but was not loaded so. Call "
+                    f"save_pretrained: {name} is packed, but was not loaded by that name. Call "
                     "model.dequantize() to save a plain checkpoint, which quantize= can pack."
                 )
             stored |= write_stack(name, self.stacks[name], self.dialect, weight)
+        own = vars(model.config).pop("quantization_config", None)
+        self.config = self.config or own
+        if packed and self.config:
+            hides = self.is_hidden or packed.keys() != self.stacks.keys()
+            model.config.quantization_config = (
+                hidden_from_others(self.config) if hides else self.config
+            )
         return self._reverted(model, remove_tied_weights_from_state_dict(state, model)) | stored
+
+
+def _whole(model: Any, name: str, tensor: Any) -> Any:
+    """Fetches a tensor that is offloaded, or split over ranks."""
+    if tensor.is_meta and hasattr(model, "hf_device_map"):
+        return load_offloaded_parameter(model, name)
+    if not is_dtensor(tensor):
+        return tensor
+    if getattr(model.config, "distributed_config", None) is None:
+        raise ValueError(
+            f"save_pretrained: {name} is sharded. Save an adapter alone, or the whole state with "
+            "torch.distributed.checkpoint."
+        )
+    return tensor.full_tensor().cpu()
 
 
 def is_misread(layout: Layout, places: Places, is_new: bool) -> bool:

@@ -179,6 +179,27 @@ def test_nothing_unpacks_it_unawares():
             use(weight)
 
 
+def test_the_advice_fits_the_caller():
+    weight = ty.quantize(torch.randn(2, 8, 32), "int4")
+    for use, advice in (
+        (lambda w: torch.bmm(w, torch.ones(2, 32, 1)), "hf.patch"),
+        (lambda w: w[0], "hf.patch"),
+        (torch.nn.init.normal_, "It is frozen"),
+        (lambda w: w.chunk(2, 1), "only between experts"),
+    ):
+        with pytest.raises(TypeError, match=advice):
+            use(weight)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+def test_pinning_reaches_its_parts(format):
+    weight = ty.quantize(torch.randn(4, 8, 64, device="cpu"), format)
+    pinned = weight.pin_memory()
+    assert pinned.is_pinned() and pinned.scales.is_pinned() and not weight.is_pinned()
+    assert_all_equal(parts(pinned.to("cuda", non_blocking=True)), parts(weight.cuda()))
+
+
 def test_bad_parts_are_named():
     codes, scales = torch.zeros(2, 8, 32, dtype=torch.uint8), torch.ones(2, 8, 2)
     for words, call in {

@@ -3,7 +3,10 @@
 import json
 import shutil
 
+import peft
+import tokenizers
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import tiny_models
@@ -114,3 +117,50 @@ def load(folder, **options):
 
 def packed_in(model):
     return [weight for weight in model.parameters() if isinstance(weight, ty.QuantizedWeight)]
+
+
+def eager(folder):
+    """transformers loads it by itself."""
+    options = dict(experts_implementation="eager", dtype=F32)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def int4_pair(folder, name="qwen3_moe", **sizes):
+    """Writes folder/packed, and folder/dense with the same values. Returns both models."""
+    dense_model(name, **sizes).save_pretrained(folder / "plain")
+    load(folder / "plain", quantize="int4").save_pretrained(folder / "packed")
+    stock = eager(folder / "plain")
+    for module in tiny_models.experts_modules(stock):
+        for weight in module.gate_up_proj, module.down_proj:
+            stored = weight.data.mT if module.is_transposed else weight.data
+            stored.copy_(ty.quantize(stored, "int4").dequantize())
+    stock.save_pretrained(folder / "dense")
+    return load(folder / "packed"), stock
+
+
+def lora_config(**options):
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    defaults = dict(
+        r=2, lora_alpha=5, init_lora_weights=False, target_modules=[], target_parameters=stacks
+    )
+    return peft.LoraConfig(**defaults | options)
+
+
+def adapted(model, *configs):
+    """The adapters are the same in every model."""
+    first, *others = configs or [lora_config()]
+    torch.manual_seed(1)
+    model = peft.get_peft_model(model, first)
+    for index, other in enumerate(others):
+        model.add_adapter(f"other{index}", other)
+    return model
+
+
+def save_tokenizer(folder, words):
+    """It has a token for each word. The first stands for padding, the end and any other word."""
+    numbers = {word: index for index, word in enumerate(words)}
+    by_word = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, words[0]))
+    by_word.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=by_word, pad_token=words[0], eos_token=words[0]
+    ).save_pretrained(folder)

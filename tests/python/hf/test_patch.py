@@ -4,7 +4,6 @@ import copy
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-import peft
 import pytest
 import torch
 import transformers
@@ -12,25 +11,10 @@ from peft.tuners.lora.layer import ParamWrapper
 
 import tiny_models
 import tokenyard as ty
+from checkpoints import adapted, dense_model, load, lora_config
 from helpers import DEVICES, assert_close
-from test_load import eager, save_dense, stacks
 from tiny_models import forward
 from tokenyard.hf import _forward
-
-BOTH = ["experts.gate_up_proj", "experts.down_proj"]
-
-
-def config(targets=BOTH, **options):
-    defaults = dict(r=2, lora_alpha=5, init_lora_weights=False, target_modules=[])
-    return peft.LoraConfig(**defaults | options, target_parameters=targets)
-
-
-def adapted(model, *configs):
-    torch.manual_seed(1)
-    model = peft.get_peft_model(model, configs[0])
-    for index, other in enumerate(configs[1:]):
-        model.add_adapter(f"other{index}", other)
-    return model
 
 
 def results(model):
@@ -62,19 +46,24 @@ def pair(name, *configs, **sizes):
 @pytest.mark.parametrize("width", [16, 24, 32], ids=["square up", "oblong", "square down"])
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
 def test_adapters_run_in_factors(name, width, where):
-    ours, theirs = pair(name, config(), moe_intermediate_size=width, intermediate_size=width)
+    ours, theirs = pair(name, lora_config(), moe_intermediate_size=width, intermediate_size=width)
     assert_agree(ours.to(where), theirs.to(where))
 
 
 def test_one_target_beside_ordinary_adapters_and_checkpointing():
-    ours, theirs = pair("mixtral", config(BOTH[1:], target_modules=["q_proj"], use_rslora=True))
+    ours, theirs = pair(
+        "mixtral",
+        lora_config(
+            target_parameters=["experts.down_proj"], target_modules=["q_proj"], use_rslora=True
+        ),
+    )
     ours.gradient_checkpointing_enable({"use_reentrant": False})
     assert_agree(ours.train(), theirs)
 
 
 def test_switching_disabling_and_merging_behave_as_in_peft():
     try:
-        models = pair("qwen3_moe", config(), config(r=3))
+        models = pair("qwen3_moe", lora_config(), lora_config(r=3))
     except ValueError as error:
         pytest.skip(f"this PEFT takes one such adapter: {error}")
     for active in "other0", ["default", "other0"], "default":
@@ -90,39 +79,12 @@ def test_switching_disabling_and_merging_behave_as_in_peft():
     assert_close(forward(ours.merge_and_unload()), expected, 1e-4)
 
 
-def test_an_adapter_trained_on_packed_experts_loads_without_tokenyard(tmp_path):
-    ours = adapted(
-        ty.hf.load(save_dense(tmp_path / "base"), quantize="int4", dtype=torch.float32),
-        config(target_modules=["q_proj"]),
-    )
-    forward(ours).square().mean().backward()
-    torch.optim.SGD(ours.parameters(), 0.1).step()
-    ours.save_pretrained(tmp_path / "adapter")
-    plain = eager(tmp_path / "base")
-    for weight in stacks(plain):
-        weight.data = ty.quantize(weight.data, "int4").dequantize()
-    assert_agree(
-        ours, peft.PeftModel.from_pretrained(plain, tmp_path / "adapter", is_trainable=True)
-    )
-    expected = forward(ours)
-    keys = list(peft.get_peft_model_state_dict(ours))
-    for merge in ours.merge_adapter, ours.merge_and_unload:
-        with pytest.raises(ValueError, match=r"while that is packed.*dequantize"):
-            merge()
-        assert torch.equal(forward(ours), expected)
-        assert list(peft.get_peft_model_state_dict(ours)) == keys
-    for experts in tiny_models.experts_modules(ours):
-        for name in "gate_up_proj", "down_proj":
-            setattr(experts, name, torch.nn.Parameter(getattr(experts, name).dequantize(), False))
-    assert_close(forward(ours.merge_and_unload()), expected, 1e-4)
-
-
 def test_adapters_are_added_and_loaded_after_patch(tmp_path):
-    models = pair("qwen3_moe", config())
+    models = pair("qwen3_moe", lora_config())
     models[1].save_pretrained(tmp_path)
     for model in models:
         torch.manual_seed(2)
-        model.add_adapter("added", config(r=3))
+        model.add_adapter("added", lora_config(r=3))
         model.load_adapter(tmp_path, "loaded")
     for active in "added", "loaded":
         for model in models:
@@ -131,17 +93,20 @@ def test_adapters_are_added_and_loaded_after_patch(tmp_path):
 
 
 def test_experts_in_modules_to_save_train_in_full_unless_they_are_packed(tmp_path):
-    saving = config(None, target_modules=["q_proj"], modules_to_save=["experts"])
+    saving = lora_config(
+        target_parameters=None, target_modules=["q_proj"], modules_to_save=["experts"]
+    )
     ours, theirs = pair("qwen3_moe", saving)
     with mock.patch.object(_forward, "expert_mlp", wraps=ty.expert_mlp) as fused:
         assert_agree(ours, theirs)
     assert fused.called
+    dense_model().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="modules_to_save cannot train packed experts"):
-        adapted(ty.hf.load(save_dense(tmp_path), quantize="int4"), saving)
+        adapted(load(tmp_path, quantize="int4"), saving)
 
 
 def test_a_thread_may_call_the_model_while_another_is_inside_its_experts():
-    ours, others = pair("qwen3_moe", config())[0].eval(), []
+    ours, others = pair("qwen3_moe", lora_config())[0].eval(), []
     expected = forward(ours)
 
     def call_meanwhile(*arguments):
@@ -156,7 +121,9 @@ def test_a_thread_may_call_the_model_while_another_is_inside_its_experts():
 
 def test_what_cannot_be_taken_in_factors_runs_pefts_code_and_is_reported():
     sizes = dict(num_experts=1, num_experts_per_tok=1)
-    ours, theirs = (adapted(tiny_models.build("qwen3_moe", **sizes), config()) for _ in range(2))
+    ours, theirs = (
+        adapted(tiny_models.build("qwen3_moe", **sizes), lora_config()) for _ in range(2)
+    )
     assert set(ty.hf.patch(ours).values()) == {"unfused: PEFT adapts a single expert as a matrix"}
     assert_close(forward(ours), forward(theirs), 1e-4)
 
@@ -171,7 +138,7 @@ def test_llama_4_is_taken_over(k):
     model = transformers.Llama4ForCausalLM(
         transformers.Llama4TextConfig(**SIZES, **heads, **experts, initializer_range=0.3)
     )
-    for theirs in copy.deepcopy(model), adapted(model, config()):
+    for theirs in copy.deepcopy(model), adapted(model, lora_config()):
         ours = copy.deepcopy(theirs)
         assert list(ty.hf.patch(ours).values()) == ["fused"] * 2
         assert_agree(ours, theirs)
