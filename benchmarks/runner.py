@@ -10,9 +10,6 @@ from torch import Tensor
 from benchmarks import timing
 from benchmarks.workloads import Comparison, Workload
 
-# Some alternatives round to bf16 at every step. This only has to catch a wrong answer.
-MOST_RELATIVE_ERROR = 0.05
-
 
 class Result(TypedDict):
     workload: str
@@ -27,12 +24,12 @@ def _outputs(case: Comparison, name: str) -> list[Tensor]:
     return [result] if isinstance(result, Tensor) else list(result)
 
 
-def _agree(a: Tensor, b: Tensor) -> bool:
+def _agree(a: Tensor, b: Tensor, tolerance: float) -> bool:
     if a.shape != b.shape:
         return False
     if not a.is_floating_point():
         return torch.equal(a.long(), b.long())
-    return bool((a.float() - b.float()).norm() <= MOST_RELATIVE_ERROR * b.float().norm())
+    return bool((a.float() - b.float()).norm() <= tolerance * b.float().norm())
 
 
 def measure(load: Workload, case: Comparison, device: str, without: Collection[str]) -> Result:
@@ -50,7 +47,7 @@ def measure(load: Workload, case: Comparison, device: str, without: Collection[s
             print(f"{name} failed: {error!r}", file=sys.stderr)
             untimed[name] = "fails"
             continue
-        if not all(_agree(a, b) for a, b in zip(outputs, expected, strict=True)):
+        if not all(_agree(a, b, case.tolerance) for a, b in zip(outputs, expected, strict=True)):
             untimed[name] = "differs"
         else:
             timed[name] = run

@@ -60,6 +60,8 @@ class Comparison:
     """Contenders that wait for the GPU, and so are timed as eager calls all the same."""
     readers: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
     """For contenders whose result has another form: turns it into the first one's, untimed."""
+    tolerance: float = 0.05
+    """Some alternatives round to bf16 at every step. This only has to catch a wrong answer."""
 
 
 MODELS = {

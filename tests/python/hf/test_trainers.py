@@ -6,15 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-import datasets
 import peft
 import pytest
 import torch
 import transformers
-import trl
 
 from checkpoints import adapted, int4_pair, load, lora_config, packed_in, save_tokenizer
 from helpers import TORCHRUN
+
+trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 
 WORDS = [f"w{number}" for number in range(64)]
 TEXTS = [" ".join(WORDS[first : first + 6]) for first in range(1, 49, 3)]
