@@ -43,15 +43,3 @@ def teach_replication() -> None:
 
     utils._sync_params_and_buffers = synchronize_parts  # type: ignore[assignment]
     comm.broadcast_coalesced = broadcast_parts
-
-
-def uneven_input(part: Tensor) -> Any:
-    """FSDP2 takes a part of an unevenly sharded weight only in a record, which older ones lack."""
-    from torch.distributed.fsdp._fully_shard import _fsdp_param
-
-    if (record := getattr(_fsdp_param, "AllGatherInput", None)) is None:
-        raise ValueError(
-            f"FSDP2 in torch {torch.__version__} can shard packed experts only over a number of "
-            "ranks that divides their own. Use such a number, or a newer torch."
-        )
-    return record(part, dim=0)

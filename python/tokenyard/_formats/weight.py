@@ -1,6 +1,6 @@
 """A QuantizedWeight is a tensor of packed expert weights, and `quantize` makes one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, NoReturn, cast
 
@@ -19,7 +19,8 @@ from tokenyard._formats.formats import (
     format_named,
     grid_of,
 )
-from tokenyard._formats.replication import teach_replication, uneven_input
+from tokenyard._formats.gathering import joined, parted, uneven_input
+from tokenyard._formats.replication import teach_replication
 from tokenyard._runtime import checks
 from tokenyard._runtime.operator import bind
 
@@ -178,6 +179,8 @@ class QuantizedWeight(Tensor):
         """FSDP2 gathers the parts. Zeros fill up shards that are smaller than the others."""
         if self.shape[1:] != outer_size[1:]:
             raise unsupported("being sharded within its experts", "slice")
+        if mesh.size() == 1:
+            return [joined(self._tensors())], None
         if len(self) * mesh.size() == outer_size[0]:
             return [part.contiguous() for part in self._tensors()], None
         padded = self.new_zeros(-(-outer_size[0] // mesh.size()), *self.shape[1:])
@@ -185,10 +188,13 @@ class QuantizedWeight(Tensor):
         return [uneven_input(part) for part in cast(QuantizedWeight, padded)._tensors()], None
 
     def fsdp_post_all_gather(
-        self, parts: tuple[Tensor, ...], _: None, dtype: torch.dtype, *, out: Tensor | None = None
+        self, parts: Sequence[Tensor], _: None, dtype: torch.dtype, *, out: Tensor | None = None
     ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
         """The whole weight stays a view of FSDP2's own buffers, which it frees and fills again."""
-        return None if out is not None else (self._with_tensors(parts, dtype=dtype), ())
+        if out is not None:
+            return None
+        parts = parted(parts[0], self._tensors()) if len(parts) == 1 else parts
+        return self._with_tensors(parts, dtype=dtype), ()
 
     def _with_tensors(self, tensors: Iterable[Tensor], **facts: Any) -> "QuantizedWeight":
         """Undoes `_tensors`. Each may come as bytes."""

@@ -37,7 +37,7 @@ def check_blocks(format, wrapper):
     assert_same_gradients(ours, plain)
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "dp ep"])
+@pytest.mark.parametrize("wrapper", ["ddp", "dp ep", "ep"])
 def test_blocks_with_packed_experts_train_as_in_one_process(run, wrapper):
     for format in FORMATS:
         run(check_blocks, format, wrapper)
