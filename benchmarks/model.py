@@ -1,80 +1,62 @@
-"""A few layers of Qwen3-30B-A3B, with random weights, under each experts back end. Needs a GPU."""
+"""This times a whole model with random weights, beside stock transformers. It needs a GPU."""
 
 import argparse
-import time
+import gc
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import tokenyard
-from benchmarks import timing
+from benchmarks import timing, whole_models
+from benchmarks.report import report
 
-BACKENDS = "grouped_mm", "tokenyard"
-NEW_TOKENS = 64
-
-
-def qwen3_30b(layers: int) -> Qwen3MoeConfig:
-    config = Qwen3MoeConfig(
-        num_hidden_layers=layers,
-        vocab_size=151936,
-        hidden_size=2048,
-        num_attention_heads=32,
-        num_key_value_heads=4,
-        num_experts=128,
-        num_experts_per_tok=8,
-        moe_intermediate_size=768,
-        norm_topk_prob=True,
-    )
-    config.head_dim = 128
-    return config
+PROMPT, BATCH, RANK = 4096, 2048, 4
 
 
-def build(layers: int) -> Any:
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(qwen3_30b(layers), dtype=torch.bfloat16)
-
-
-def train(model: Any, batch: torch.Tensor) -> str:
-    """Forward, backward and an SGD step. The output head would dwarf a few layers, so it is out."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-
-    def step(_: int) -> None:
-        model.model(batch, use_cache=False)[0].float().square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
+def measure(layers: int | None, experts: str) -> dict[str, Any]:
+    is_stock = experts == "transformers"
+    format = None if is_stock or experts == "bf16" else experts.removesuffix(" products")
+    model = whole_models.build(whole_models.config_of("qwen3-30b", layers), format)
+    tokenyard.hf.patch(model, allow_fp8=experts == "fp8 products")
+    if is_stock:
+        model.set_experts_implementation("grouped_mm")
+    prefill = whole_models.prefill_us(model, PROMPT)
+    if is_stock:  # `generate` itself switches to this for decoding.
+        model.set_experts_implementation("batched_mm")
+    step = whole_models.decoding_step(model)
+    token = timing.wall_times([lambda _: step()], "cuda")[0]
+    if is_stock:
+        model.set_experts_implementation("grouped_mm")
     torch.cuda.reset_peak_memory_stats()
-    [elapsed] = timing.wall_times([step], "cuda")
-    peak = torch.cuda.max_memory_allocated() / 2**30
-    return f"{elapsed / 1e3:7.1f} ms a step, {peak:5.1f} GiB at peak"
+    training = whole_models.lora_step_us(model, BATCH, RANK)
+    return {
+        "experts": experts,
+        "prefill ms": round(prefill / 1e3),
+        "token ms": round(token / 1e3, 2),
+        "LoRA ms": round(training / 1e3),
+        "LoRA peak GB": round(torch.cuda.max_memory_allocated() / 1e9, 1),
+    }
 
 
-def generate(model: Any, prompt: torch.Tensor) -> str:
-    """Given grouped_mm, `generate` itself switches to batched_mm for decoding."""
-    rates = []
-    for count in 4, NEW_TOKENS, NEW_TOKENS:
-        start = time.perf_counter()
-        model.generate(prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count).tolist()
-        rates.append(count / (time.perf_counter() - start))
-    return f"generates {max(rates):.0f} tokens/s"
+def measurements(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    for experts in args.experts:
+        yield measure(args.layers, experts)
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.model", description=__doc__)
-    parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--batch", type=int, default=4, help="sequences of 4,096 tokens")
+    parser.add_argument("--layers", type=int)
+    kinds = ["int4", "fp8 products", "bf16", "transformers"]
+    parser.add_argument("--experts", nargs="+", choices=kinds, default=kinds)
+    parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("there is no GPU")
-    tokenyard.hf.register()
-    model = build(args.layers)
-    batch = torch.randint(model.config.vocab_size, (args.batch, 4096), device="cuda")
-    print(f"{torch.cuda.get_device_name()}, {args.layers} layers, {batch.numel()} tokens")
-    for backend in BACKENDS:
-        model.set_experts_implementation(backend)
-        print(f"{backend:11}{train(model, batch)}, {generate(model, batch[:1, :16])}", flush=True)
+    report(parser.prog, measurements(args), args.json)
 
 
 if __name__ == "__main__":

@@ -1,62 +1,53 @@
-"""A fine-tuning step of all of Qwen3-30B-A3B, with random int4 experts and LoRA. Needs a GPU."""
+"""This times a QLoRA step of a whole model with random weights. It needs a GPU."""
 
 import argparse
+import gc
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
-from torch.nn import Parameter
-from transformers import AutoModelForCausalLM
 
 import tokenyard
-from benchmarks import timing
-from benchmarks.model import qwen3_30b
-
-TARGETS = ["experts.gate_up_proj", "experts.down_proj"]
+from benchmarks import whole_models
+from benchmarks.report import report
 
 
-def build(layers: int) -> Any:
-    """One weight at a time, so that the dense experts never exist together."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(qwen3_30b(layers), dtype=torch.bfloat16)
-    for name, outline in list(model.named_parameters()):
-        weight = torch.empty_like(outline, device="cuda").normal_(float(outline.dim() == 1), 0.02)
-        owner, _, own = name.rpartition(".")
-        values = tokenyard.quantize(weight, "int4") if name.endswith(tuple(TARGETS)) else weight
-        setattr(model.get_submodule(owner), own, Parameter(values, requires_grad=False))
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).cuda()
-    return model
+def measurements(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    cache = tokenyard.ExpertCache(int(args.cache * 1e9), "cuda") if args.cache else None
+    config = whole_models.config_of(args.model, args.layers)
+    model = whole_models.build(config, whole_models.FORMATS[args.model], cache)
+    total = torch.cuda.get_device_properties().total_memory
+    for tokens, limit in zip(args.tokens, args.limit or [None] * len(args.tokens), strict=True):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.set_per_process_memory_fraction(limit * 1e9 / total if limit else 1.0)
+        elapsed = whole_models.lora_step_us(model, tokens, args.rank)
+        yield {
+            "model": args.model,
+            "cache GB": args.cache,
+            "limit GB": limit,
+            "tokens": tokens,
+            "ms": round(elapsed / 1e3),
+            "peak GB": round(torch.cuda.max_memory_allocated() / 1e9, 1),
+        }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.qlora", description=__doc__)
-    parser.add_argument("--layers", type=int, default=48)
-    parser.add_argument("--rank", type=int, default=4)
-    parser.add_argument("--tokens", type=int, default=2048)
+    add = parser.add_argument
+    add("--model", choices=whole_models.FORMATS, default="qwen3-30b")
+    add("--layers", type=int)
+    add("--rank", type=int, default=4)
+    add("--tokens", type=int, nargs="+", default=[2048, 4096])
+    add("--cache", type=float, help="offload the experts behind a cache of so many GB")
+    add("--limit", type=float, nargs="+", help="the GB that torch may take, for each of --tokens")
+    add("--json", type=Path)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("there is no GPU")
-    torch.manual_seed(0)
-    base = build(args.layers)
-    base.gradient_checkpointing_enable({"use_reentrant": False})
-    with torch.device("cuda"):
-        config = LoraConfig(r=args.rank, target_modules=[], target_parameters=TARGETS)
-        model = get_peft_model(base, config).train()
-    tokenyard.hf.patch(model)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
-    batch = torch.randint(base.config.vocab_size, (1, args.tokens), device="cuda")
-
-    def step(_: int) -> None:
-        model(batch, labels=batch, use_cache=False).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    [elapsed] = timing.wall_times([step], "cuda", calls=1)
-    used, held = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-    print(f"{torch.cuda.get_device_name()}, {args.layers} layers, {args.tokens} tokens:", end=" ")
-    print(
-        f"{elapsed / 1e3:.0f} ms a step, {used / 1e9:.1f} GB at peak, {held / 1e9:.1f} GB reserved"
-    )
+    report(parser.prog, measurements(args), args.json)
 
 
 if __name__ == "__main__":

@@ -35,19 +35,21 @@ def graph_times(runs: list[Timed], calls: int = 16) -> list[float]:
     return [statistics.median(own[WARM_UPS:]) for own in samples]
 
 
-def wall_times(runs: list[Timed], device: str, calls: int = SETS) -> list[float]:
+def wall_times(
+    runs: list[Timed], device: str, calls: int = SETS, samples: int = SAMPLES
+) -> list[float]:
     """Eager calls, with their allocations and any waiting. The runs take turns."""
     calls, wait = (calls, torch.cuda.synchronize) if device == "cuda" else (1, lambda: None)
-    samples: list[list[float]] = [[] for _ in runs]
-    for sample in range(WARM_UPS + SAMPLES):
-        for run, own in zip(runs, samples, strict=True):
+    times: list[list[float]] = [[] for _ in runs]
+    for sample in range(WARM_UPS + samples):
+        for run, own in zip(runs, times, strict=True):
             wait()
             start = time.perf_counter()
             for call in range(calls):
                 run((sample + call) % SETS)
             wait()
             own.append(1e6 * (time.perf_counter() - start) / calls)
-    return [statistics.median(own[WARM_UPS:]) for own in samples]
+    return [statistics.median(own[WARM_UPS:]) for own in times]
 
 
 @cache

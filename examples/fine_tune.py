@@ -30,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
         choices=["fp8", "int8", "mxfp4", "nvfp4", "int4"],
         help="pack the experts while loading",
     )
+    add("--expert-memory", help="keep the experts in host memory, behind a cache such as 4GiB")
     add("--rank", type=int, default=8)
     add("--steps", type=int, default=40)
     add("--length", type=int, default=256, help="tokens in a sequence")
@@ -55,7 +56,9 @@ def split_text(args: argparse.Namespace, tokenizer: Any) -> tuple[Any, Any]:
 def adapted_model(args: argparse.Namespace) -> Any:
     # On many CPUs, PyTorch's own layers train a hundred times slower in bfloat16.
     dtype = torch.bfloat16 if ON_GPU else torch.float32
-    model = tokenyard.hf.load(args.model, quantize=args.quantize, dtype=dtype)
+    model = tokenyard.hf.load(
+        args.model, quantize=args.quantize, expert_memory=args.expert_memory, dtype=dtype
+    )
     names = "experts.gate_up_proj", "experts.up_proj", "experts.down_proj"
     targets = [end for end in names if any(key.endswith(end) for key in model.state_dict())]
     config = LoraConfig(
@@ -85,7 +88,7 @@ def main() -> None:
         tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
         training, held_out = split_text(args, tokenizer)
         model = adapted_model(args)
-    except (OSError, ValueError) as error:
+    except (MemoryError, OSError, ValueError) as error:
         raise SystemExit(f"cannot fine-tune {args.model}: {error}") from None
     settings = TrainingArguments(
         output_dir=str(args.out),

@@ -1,4 +1,4 @@
-"""Generates text from an MoE model on tokenyard and, if it is dense, on transformers' experts."""
+"""Generates text from an MoE model on tokenyard and, where they can, on transformers' experts."""
 
 import argparse
 import time
@@ -21,15 +21,21 @@ def main() -> None:
     parser.add_argument(
         "--quantize", choices=["fp8", "int8", "mxfp4", "nvfp4", "int4"], help="pack the experts"
     )
+    parser.add_argument(
+        "--expert-memory", help="keep the experts in host memory, behind a cache such as 4GiB"
+    )
     args = parser.parse_args()
 
     on_gpu = torch.cuda.is_available() and tokenyard.build_info()["cuda_architectures"]
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
         model = tokenyard.hf.load(
-            args.model, quantize=args.quantize, dtype=getattr(torch, args.dtype)
+            args.model,
+            quantize=args.quantize,
+            expert_memory=args.expert_memory,
+            dtype=getattr(torch, args.dtype),
         )
-    except (OSError, ValueError) as error:
+    except (MemoryError, OSError, ValueError) as error:
         raise SystemExit(f"cannot load {args.model}: {error}") from None
     if not any(hasattr(module, "is_concatenated") for module in model.modules()):
         raise SystemExit(f"{args.model} has no experts that take a back end")
@@ -38,7 +44,8 @@ def main() -> None:
 
     texts = []
     is_packed = any(isinstance(p, tokenyard.QuantizedWeight) for p in model.parameters())
-    for backend in ["tokenyard"] if is_packed else ["grouped_mm", "tokenyard"]:
+    compares = not is_packed and args.expert_memory is None
+    for backend in ["grouped_mm", "tokenyard"] if compares else ["tokenyard"]:
         model.set_experts_implementation(backend)
         model.generate(prompt, max_new_tokens=2, do_sample=False)  # warms up
         start = time.perf_counter()
@@ -46,7 +53,7 @@ def main() -> None:
         elapsed = time.perf_counter() - start
         texts.append(tokenizer.decode(tokens))
         print(f"{backend}: {len(tokens) - prompt.numel()} tokens in {elapsed:.2f} s\n{texts[-1]}\n")
-    if not is_packed:
+    if compares:
         print("The texts are the same." if len({*texts}) == 1 else "Rounding has made them differ.")
 
 

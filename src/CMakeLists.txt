@@ -82,7 +82,7 @@ target_include_directories(tokenyard PRIVATE .
 set(architectures "")
 if(TOKENYARD_HAS_CUDA)
   target_sources(tokenyard PRIVATE ${kernel_sources} cuda/runtime/status.cpp
-                 cuda/runtime/device_info.cpp)
+                 cuda/runtime/device_info.cpp cuda/runtime/link.cpp)
   target_link_libraries(tokenyard PRIVATE CUDA::cudart_static)
   set(architectures ${CMAKE_CUDA_ARCHITECTURES})
   if(architectures STREQUAL "native")

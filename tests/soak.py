@@ -6,6 +6,7 @@ other work shifts their timing. `make soak` runs this. It exits with 1 if any re
 
 import argparse
 import faulthandler
+import itertools
 import random
 import sys
 import time
@@ -27,6 +28,12 @@ def stacks(format):
     return [ty.quantize(weight, format) for weight in dense] if format else dense
 
 
+def offloaded(layer):
+    """Five copies of a layer take turns in a cache for two and a half."""
+    expert_cache = ty.ExpertCache(sum(weight.nbytes for weight in layer) * 5 // 2, "cuda")
+    return [expert_cache.offload(*layer) for _ in range(5)]
+
+
 def batch(tokens, skew):
     """Tokens, expert ids and routing weights. With a large skew, a few experts get every token."""
     ids = (torch.randn(tokens, EXPERTS) + skew * torch.randn(EXPERTS)).topk(K).indices.int()
@@ -36,14 +43,20 @@ def batch(tokens, skew):
 class Case:
     """One form of the layer, with some batches and what an idle GPU makes of them."""
 
-    def __init__(self, tokens, format=None, trains=False, rank=0, allow_fp8=False):
+    def __init__(self, tokens, format=None, trains=False, rank=0, allow_fp8=False, offloads=False):
         self.name = f"{tokens} tokens, {format or 'bfloat16'}, rank {rank}, training {trains}"
-        self.name += ", FP8 products" * allow_fp8
-        self.stacks, self.trains, self.allow_fp8 = stacks(format), trains, allow_fp8
+        self.name += ", FP8 products" * allow_fp8 + ", offloaded" * offloads
+        self.trains, self.allow_fp8, self.turns = (
+            trains,
+            allow_fp8,
+            itertools.repeat(stacks(format)),
+        )
         sizes = (rank, HIDDEN), (2 * WIDTH, rank), (rank, WIDTH), (HIDDEN, rank)
         self.factors = [torch.randn(EXPERTS, *size) / 30 for size in sizes if rank]
         self.batches = [batch(tokens, skew) for skew in (0, 1, 30)]
         self.expected = [self.run(*inputs) for inputs in self.batches]
+        if offloads:
+            self.turns = itertools.cycle(offloaded(stacks(format)))
 
     def layer(self, x, ids, weights, w_up, w_down, *factors):
         loras = (
@@ -63,10 +76,10 @@ class Case:
 
     def run(self, x, ids, weights):
         def leaf(tensor):
-            is_frozen = isinstance(tensor, ty.QuantizedWeight) or not tensor.is_floating_point()
+            is_frozen = type(tensor) is not torch.Tensor or not tensor.is_floating_point()
             return tensor if is_frozen else tensor.detach().requires_grad_(self.trains)
 
-        inputs = [leaf(tensor) for tensor in (x, ids, weights, *self.stacks, *self.factors)]
+        inputs = [leaf(tensor) for tensor in (x, ids, weights, *next(self.turns), *self.factors)]
         out, leaves = self.layer(*inputs), [tensor for tensor in inputs if tensor.requires_grad]
         return [out.detach(), *(torch.autograd.grad(out, leaves, x) if leaves else ())]
 
@@ -85,6 +98,9 @@ def all_cases():
         Case(700, "int4", trains=True, rank=8),
         *(Case(2000, "fp8", trains=True, rank=rank, allow_fp8=True) for rank in (0, 8)),
         Case(1500, "fp8", allow_fp8=True),
+        *(Case(tokens, "int4", offloads=True) for tokens in (1, 12, 600)),
+        Case(700, "nvfp4", trains=True, rank=8, offloads=True),
+        Case(300, offloads=True),
         *(Case(2000, format, trains=True) for format in FORMATS),
         *(Case(tokens, format) for format in FORMATS for tokens in (1, 7, 40, 300, 1500)),
     ]
@@ -140,7 +156,7 @@ def chain(cases, deadline):
         for case in layers:
             weights, ids = ty.route(x[:, :EXPERTS], K, score="sigmoid")
             wait()
-            x = case.layer(x, ids, weights, *case.stacks, *case.factors)
+            x = case.layer(x, ids, weights, *next(case.turns), *case.factors)
             wait()
         return x
 

@@ -17,6 +17,9 @@
 #include "tokenyard/quantized.h"
 
 namespace tokenyard {
+namespace detail {
+struct CachedWeight;
+}
 
 /// This is one linear layer of every expert.
 struct ExpertLinear {
@@ -34,6 +37,8 @@ struct ExpertLinear {
   std::optional<QuantizedWeight> packed = std::nullopt;
   /// `expert_mlp` and `decode` take this, and `grouped_linear` refuses it.
   std::optional<LoRA> lora = std::nullopt;
+  /// `ExpertCache::offload` sets this, which then is the weight.
+  const detail::CachedWeight* cached = nullptr;
 };
 
 /// All weights and biases have the tokens' dtype.

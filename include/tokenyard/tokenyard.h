@@ -3,6 +3,7 @@
 
 #include "tokenyard/activation.h"
 #include "tokenyard/build_info.h"
+#include "tokenyard/cache.h"
 #include "tokenyard/decode.h"
 #include "tokenyard/device.h"
 #include "tokenyard/experts.h"

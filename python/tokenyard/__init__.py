@@ -8,6 +8,7 @@ import torch as _torch
 from tokenyard._runtime.library import build_info  # isort: skip
 
 from tokenyard import compat, distributed, hf, nn, reference
+from tokenyard._cache.cache import ExpertCache
 from tokenyard._experts.activation import Activation
 from tokenyard._experts.layer import expert_mlp, explain
 from tokenyard._experts.linear import grouped_linear
@@ -25,6 +26,7 @@ __version__ = build_info()["version"]
 
 __all__ = [
     "Activation",
+    "ExpertCache",
     "LoRA",
     "Plan",
     "QuantizedWeight",

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenyard._cache.weight import OffloadedWeight
 from tokenyard._experts.activation import SWIGLU, Activation, AnyActivation
 from tokenyard._experts.lora import LoRA
 from tokenyard._formats.formats import FORMATS, Block, FormatName
@@ -305,8 +306,13 @@ def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) 
     return nearest(scaled)
 
 
+def _resident(weight: Tensor) -> Tensor:
+    return weight.clone() if isinstance(weight, OffloadedWeight) else weight
+
+
 def grouped_linear(rows: Tensor, weight: Tensor, plan: Plan, bias: Tensor | None = None) -> Tensor:
     """See `tokenyard.grouped_linear`."""
+    weight = _resident(weight)
     if isinstance(weight, QuantizedWeight):
         weight = dequantize(weight, rows.dtype)
     *segments, rest = rows.tensor_split(plan.offsets[1:].tolist())
@@ -377,6 +383,7 @@ def expert_mlp(
     allow_fp8: bool = False,
 ) -> Tensor:
     """See `tokenyard.expert_mlp`. With `allow_fp8`, two FP8 weights meet FP8 rows on any device."""
+    w_up, w_down = _resident(w_up), _resident(w_down)
     are_fp8 = all(isinstance(w, QuantizedWeight) and w.format == "fp8" for w in (w_up, w_down))
     linear = _fp8_linear if allow_fp8 and are_fp8 else _linear
     planned = routing if isinstance(routing, Plan) else plan(routing, len(w_up))

@@ -2,7 +2,11 @@
 // The core has checked every job. Only plans, schedules, activations and index work may be empty.
 #pragma once
 
+#include <memory>
+
 #include "core/arena.h"
+#include "core/cache/jobs.h"
+#include "core/cache/link.h"
 #include "core/choice/kernel.h"
 #include "core/compat/jobs.h"
 #include "core/experts/jobs.h"
@@ -50,6 +54,12 @@ TOKENYARD_BACKEND(void, stream, const StreamJob& job, Kernel kernel);
 
 TOKENYARD_BACKEND(void, quantize, const QuantizeJob& job);
 TOKENYARD_BACKEND(void, dequantize, const DequantizeJob& job);
+void pad(const Cuda& device, const PadJob& job);
+
+std::unique_ptr<Link> open_link(const Cpu&);
+std::unique_ptr<Link> open_link(const Cuda&);
+TOKENYARD_BACKEND(void, place, const PlaceJob& job);
+TOKENYARD_BACKEND(void, fetch, const FetchJob& job);
 
 TOKENYARD_BACKEND(size_t, cumsum_bytes, int64_t rows, int64_t cols);
 TOKENYARD_BACKEND(void, cumsum, const CumsumJob& job, Arena arena);

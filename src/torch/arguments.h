@@ -8,12 +8,13 @@
 namespace tokenyard::binding {
 
 /// A weight is `[E, out, in]` floats, or the parts of a QuantizedWeight, whose codes it then is.
+/// An offloaded weight is a ticket of its shape, by whose address its cache is found.
 struct WeightArguments {
   Tensor weight;
   OptionalTensor scales;
   OptionalTensor zeros;
   OptionalTensor row_scales;
-  /// These are the format, and the block's outputs and inputs.
+  /// These are the format, and the block's outputs and inputs. A ticket has one number here.
   std::vector<int64_t> packing;
 
   void visit(auto&& field) {
@@ -22,6 +23,9 @@ struct WeightArguments {
   }
 
   [[nodiscard]] bool is_packed() const { return scales.has_value(); }
+  [[nodiscard]] bool is_offloaded() const { return packing.size() == 1; }
+  /// This says whether `weight` holds the values themselves.
+  [[nodiscard]] bool is_plain() const { return !is_packed() && !is_offloaded(); }
   /// This is the shape of its values.
   [[nodiscard]] std::vector<int64_t> shape() const;
   /// The weight must be packed.

@@ -7,12 +7,12 @@ namespace {
 struct Named {
   Name name;
   const Tensor& tensor;
-  /// This is empty unless the tensor holds a packed weight's codes.
+  /// This is empty unless the tensor holds a packed weight's codes, or is a ticket.
   std::vector<int64_t> packed_shape;
 
   Named(Name called, const Tensor& value) : name(called), tensor(value) {}
   Named(Name called, const WeightArguments& weight) : name(called), tensor(weight.weight) {
-    if (weight.is_packed()) packed_shape = weight.shape();
+    if (!weight.is_plain()) packed_shape = weight.shape();
   }
 
   [[nodiscard]] Shape shape() const {

@@ -37,7 +37,7 @@ void apply_autocast(const Call& call, LayerArguments& given, ScalarType dtype, b
   given.allow_tf32 = false;
   given.x = call.converted(given.x, dtype);
   for (LinearArguments* linear : {&given.up, &given.down}) {
-    if (!linear->is_packed()) linear->weight = call.converted(linear->weight, dtype);
+    if (linear->is_plain()) linear->weight = call.converted(linear->weight, dtype);
     if (linear->bias) linear->bias = call.converted(*linear->bias, dtype);
   }
 }

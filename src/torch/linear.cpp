@@ -10,7 +10,10 @@ namespace tokenyard::binding {
 ExpertLinear linear_of(Call& call, Name name, const LinearArguments& given, DType dtype,
                        bool allow_tf32) {
   ExpertLinear linear;
-  if (given.is_packed()) {
+  if (given.is_offloaded()) {
+    linear.cached = cached_weight(call, name, given.weight);
+    linear.weight.dtype = dtype;
+  } else if (given.is_packed()) {
     linear.packed = given.view(call, name);
     linear.weight = {nullptr, dtype, given.weight.size(1), given.shape()[2]};
   } else {

@@ -15,6 +15,7 @@ void check_linear(const GroupedLinearArguments& given, bool autocasts);
 /// `dtype` is that of the rows, which a packed weight's values take.
 ExpertLinear linear_of(Call& call, Name name, const LinearArguments& given, DType dtype,
                        bool allow_tf32);
+const detail::CachedWeight* cached_weight(const Call& call, Name name, const Tensor& ticket);
 Plan plan_of(Call& call, const PlanArguments& given);
 
 /// This allocates the gradients of the arguments at the `wanted` places of an operator's schema.

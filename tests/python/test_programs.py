@@ -65,7 +65,7 @@ def test_the_language_model_learns_repeats_and_follows_the_reference(tmp_path):
     assert first + second == pytest.approx(alone, rel=2e-2)
 
 
-def test_the_examples_fine_tune_and_generate_from_packed_experts(tmp_path):
+def test_the_examples_fine_tune_and_generate_from_packed_and_offloaded_experts(tmp_path):
     import transformers
 
     from checkpoints import eager, load, save_tokenizer
@@ -77,7 +77,7 @@ def test_the_examples_fine_tune_and_generate_from_packed_experts(tmp_path):
     transformers.MixtralForCausalLM(config).save_pretrained(tmp_path)
 
     options = "--quantize=int4", "--length=32", "--steps=12", "--learning-rate=0.01"
-    options += "--merge", "--out", tmp_path / "out"
+    options += "--expert-memory=1MiB", "--merge", "--out", tmp_path / "out"
     launcher = [] if torch.cuda.is_available() else [*TORCHRUN, "2"]
     done = run(*launcher, "examples/fine_tune.py", tmp_path, "LICENSE", *options)
     assert done.returncode == 0 and "1 blocks are fused" in done.stdout, done.stderr
@@ -88,7 +88,8 @@ def test_the_examples_fine_tune_and_generate_from_packed_experts(tmp_path):
     ids = torch.arange(9)[None]
     merged, adapted = eager(tmp_path / "out" / "merged"), load(tmp_path / "out", quantize="int4")
     assert_close(merged(ids).logits, adapted(ids).logits, 2e-2)
-    done = run("examples/generate.py", tmp_path, "--quantize", "mxfp4", "--tokens", "4")
+    options = "--quantize=mxfp4", "--tokens=4", "--expert-memory=1MiB"
+    done = run("examples/generate.py", tmp_path, *options)
     assert done.returncode == 0 and done.stdout.startswith("tokenyard: "), done.stderr
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokenyard._experts.activation import SWIGLU, Activation, AnyActivation, check_activation, codes
 from tokenyard._experts.lora import LoRA, factors_of
-from tokenyard._formats.weight import QuantizedWeight, parts_of
+from tokenyard._formats.frozen import FrozenWeight, parts_of
 from tokenyard._ops.plan import Plan, check_plan
 from tokenyard._runtime import checks
 from tokenyard._runtime.library import translating
@@ -23,13 +23,18 @@ class Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
     lora: LoRA | None = None
+    flips: bool = False
+    """The weight is `[E, in, out]`. Only `flat` takes that, and spares a decoding step its view."""
+
+    def upright(self) -> "Linear":
+        return Linear(self.weight.mT, self.bias, self.lora) if self.flips else self
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         return self.weight, self.bias, *(self.lora or ())[:2]
 
     def flat(self, weight_name: str, lora_name: str = "lora") -> tuple[Any, ...]:
         factors = factors_of("expert_mlp", lora_name, self.lora)
-        return *parts_of(self.weight, weight_name), self.bias, *factors
+        return *parts_of(self.weight, weight_name, self.flips), self.bias, *factors
 
     def to(self, dtype: torch.dtype | None) -> "Linear":
         return Linear(_converted(self.weight, dtype), _converted(self.bias, dtype), self.lora)
@@ -86,7 +91,7 @@ class Layer(NamedTuple):
 
 
 def _converted(tensor: Any, dtype: torch.dtype | None) -> Any:
-    stays = dtype is None or tensor is None or isinstance(tensor, QuantizedWeight)
+    stays = dtype is None or tensor is None or isinstance(tensor, FrozenWeight)
     return tensor if stays or tensor.dtype not in FLOATS else tensor.to(dtype)
 
 

@@ -68,7 +68,7 @@ def _gemm_flops(shapes: tuple[Any, ...]) -> dict[str, Any]:
     """Counts the product with each weight and factor, on every row. A formula is given shapes."""
     given = _named(shapes)
     num_rows = math.prod(given["ids"] if given["sources"] is None else given["sources"])
-    per_byte = format_of(given["down_packing"]).per_byte if given["down_packing"] else 1
+    per_byte = format_of(given["down_packing"]).per_byte if given["down_scales"] else 1
     sizes = {
         "up_weight": given["x"][-1] * given["up_weight"][1],
         "down_weight": given["x"][-1] * given["down_weight"][2] * per_byte,

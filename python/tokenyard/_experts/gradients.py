@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tokenyard._runtime.operator import Gradients
@@ -34,9 +35,15 @@ def fake_gradients(names: Sequence[str]) -> Callable[..., list[Tensor]]:
     return fake
 
 
+def _is_saved(value: Any) -> bool:
+    """A hook on saved tensors may copy them, but a cache knows a ticket by its address."""
+    return isinstance(value, Tensor) and (value.dtype != torch.uint8 or value.stride() != (0, 0, 0))
+
+
 def save_arguments(ctx: Any, inputs: Sequence[Any], output: Any = None) -> None:
-    ctx.options = [None if isinstance(value, Tensor) else value for value in inputs]
-    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+    saved = [value if _is_saved(value) else None for value in inputs]
+    ctx.options = [value if own is None else None for value, own in zip(inputs, saved, strict=True)]
+    ctx.save_for_backward(*saved)
 
 
 def saved_arguments(ctx: Any) -> list[Any]:

@@ -105,7 +105,7 @@ def _linear(
     gathers: bool = False,
     bias_weights: Tensor | None = None,
 ) -> Tensor:
-    (weight, bias, _), num_rows = linear, plan.sources.shape[0]
+    weight, bias, num_rows = linear.weight, linear.bias, plan.sources.shape[0]
     offsets = plan.offsets.clamp(0, num_rows).cummax(0).values  # The plan may be hand-made.
     out: Tensor
     if is_foreign(weight):

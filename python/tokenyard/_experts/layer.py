@@ -10,7 +10,7 @@ from tokenyard._experts.activation import SWIGLU, Activation, AnyActivation
 from tokenyard._experts.arguments import Layer, Linear, autocast_dtype, check_ahead
 from tokenyard._experts.lora import LoRA
 from tokenyard._experts.path import is_foreign, may_use_torch, uses_torch
-from tokenyard._formats.weight import QuantizedWeight
+from tokenyard._formats.frozen import FrozenWeight
 from tokenyard._ops.plan import Plan
 from tokenyard._runtime.library import translating
 from tokenyard._runtime.operator import PLAIN, bare_operator, is_plain_call
@@ -25,7 +25,7 @@ def wants_grad(tensors: tuple[Any, ...]) -> bool:
     return torch.is_grad_enabled() and (
         torch.compiler.is_exporting()
         or any(
-            isinstance(t, Tensor) and t.requires_grad and not isinstance(t, QuantizedWeight)
+            isinstance(t, Tensor) and t.requires_grad and not isinstance(t, FrozenWeight)
             for t in tensors
         )
     )
@@ -75,6 +75,7 @@ def run(layer: Layer) -> Tensor:
                 check_layer(layer)
                 raise
 
+    layer = layer._replace(up=layer.up.upright(), down=layer.down.upright())
     layer.check_types()
     autocast = autocast_dtype(x)
     is_unfused = _why_unfused(layer, autocast) is not None
@@ -122,7 +123,7 @@ def expert_mlp(
         routing: expert ids `[..., k]`, of which any outside `[0, E)` is skipped, or a Plan.
         weights: floats shaped like the ids, or like `plan.rows`.
         w_up: `[E, 2I, H]`, or `[E, I, H]` if ungated. A transposed view costs no copy.
-            It may be a `QuantizedWeight`, which is frozen.
+            It may be a `QuantizedWeight`, or come from an `ExpertCache`. Those are frozen.
         w_down: `[E, H, I]`, likewise.
         activation: an `Activation`, or any function from `[R, 2I]` to `[R, I]`, which runs unfused.
         b_up: optional `[E, 2I]`, or `[E, I]` if ungated.

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tokenyard._experts.gradients import is_transposed
-from tokenyard._formats.weight import QuantizedWeight
+from tokenyard._formats.frozen import FrozenWeight
 from tokenyard._runtime.library import translating
 from tokenyard._runtime.operator import PLAIN, bare_operator, constant_when_compiled
 
@@ -37,7 +37,7 @@ def may_use_torch(device: torch.device) -> bool:
 
 def uses_torch(weight: Tensor, dtype: torch.dtype, streamable_ids: Tensor | None = None) -> bool:
     """`weight` is `w_down`, or that of a `grouped_linear`."""
-    if not may_use_torch(weight.device) or isinstance(weight, QuantizedWeight) or weight.dim() != 3:
+    if not may_use_torch(weight.device) or isinstance(weight, FrozenWeight) or weight.dim() != 3:
         return False
     shape = [operator.index(size) for size in weight.shape]
     takes_torch, most_slots = _choice(weight.device, dtype, bool(is_transposed(weight)), *shape)
@@ -57,5 +57,5 @@ def _overrides_operations(cls: type[Tensor]) -> bool:
 
 def is_foreign(weight: Tensor) -> bool:
     """Says whether it is another library's tensor subclass, such as torchao's."""
-    is_ours = type(weight) in PLAIN or isinstance(weight, QuantizedWeight)
+    is_ours = type(weight) in PLAIN or isinstance(weight, FrozenWeight)
     return not is_ours and _overrides_operations(type(weight))

@@ -11,16 +11,16 @@ from tokenyard._experts.activate import activate
 from tokenyard._experts.activation import Activation
 from tokenyard._experts.arguments import Layer, Linear
 from tokenyard._experts.linear import grouped_linear
-from tokenyard._formats.weight import QuantizedWeight
+from tokenyard._formats.frozen import FrozenWeight
 from tokenyard._ops.movement import combine, dispatch
 from tokenyard._ops.plan import Plan, plan
 from tokenyard._runtime import checks
 
 
 def is_dense(layer: Layer) -> bool:
-    """PyTorch's GEMM knows neither codes nor factors."""
+    """PyTorch's GEMM knows no codes, caches or factors."""
     linears = layer.up, layer.down
-    return all(own.lora is None and not isinstance(own.weight, QuantizedWeight) for own in linears)
+    return all(own.lora is None and not isinstance(own.weight, FrozenWeight) for own in linears)
 
 
 def _apply(linear: Linear, rows: Tensor, planned: Plan) -> Tensor:

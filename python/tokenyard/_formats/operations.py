@@ -6,13 +6,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tokenyard._formats.weight import DTYPES, RULES, QuantizedWeight, unsupported
+from tokenyard._formats.weight import DTYPES, QuantizedWeight
 
 _aten = torch.ops.aten
-
-
-def _alias(weight: QuantizedWeight) -> QuantizedWeight:
-    return weight._mapped(Tensor.detach)
 
 
 def _moved(weight: QuantizedWeight, **options: Any) -> QuantizedWeight | None:
@@ -21,23 +17,11 @@ def _moved(weight: QuantizedWeight, **options: Any) -> QuantizedWeight | None:
     return weight._mapped(lambda t: t.to(**where), dtype=dtype) if dtype in DTYPES else None
 
 
-def _permuted(weight: QuantizedWeight, dims: list[int]) -> QuantizedWeight | None:
-    first, second, _ = (dim % 3 for dim in dims)
-    is_transposed = weight._is_transposed != (second == 2)
-    return weight._mapped(Tensor.detach, is_transposed=is_transposed) if first == 0 else None
-
-
-def _transposed(weight: QuantizedWeight, first: int, second: int) -> QuantizedWeight | None:
-    dims = [0, 1, 2]
-    dims[first], dims[second] = dims[second], dims[first]
-    return _permuted(weight, dims)
-
-
 def _sliced(weight: QuantizedWeight, dim: int = 0, *bounds: Any) -> QuantizedWeight | None:
     if dim % 3 == 0:
         return weight._mapped(lambda t: _aten.slice.Tensor(t, 0, *bounds))
     places = range(weight.shape[dim])
-    return _alias(weight) if places[slice(*[*bounds, None, None][:3])] == places else None
+    return weight._alias() if places[slice(*[*bounds, None, None][:3])] == places else None
 
 
 def _split(weight: QuantizedWeight, size: int, dim: int = 0) -> list[Any] | None:
@@ -52,14 +36,14 @@ class _Flat(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, *rest: Any, **options: Any) -> NoReturn:  # type: ignore[override]
-        raise unsupported("being flattened")
+        raise QuantizedWeight._unsupported("being flattened")
 
 
 def _viewed(weight: QuantizedWeight, size: Sequence[int]) -> Tensor | None:
     if list(size) == [-1]:
         where: Any = dict(dtype=weight.dtype, device=weight.device)
         return Tensor._make_wrapper_subclass(_Flat, (weight.numel(),), **where)
-    return _alias(weight) if tuple(size) == weight.shape else None
+    return weight._alias() if tuple(size) == weight.shape else None
 
 
 def _strided(
@@ -127,15 +111,11 @@ def _gathered(weight: QuantizedWeight, *arguments: Any) -> QuantizedWeight:
     )
 
 
-RULES |= {
-    _aten.detach.default: _alias,
-    _aten.alias.default: _alias,
+QuantizedWeight._RULES |= {
     _aten.clone.default: lambda weight, **options: weight._mapped(Tensor.clone),
     _aten._to_copy.default: _moved,
     _aten._pin_memory.default: lambda weight, *_: weight._mapped(Tensor.pin_memory),
     _aten.is_pinned.default: lambda weight, *_: all(t.is_pinned() for t in weight._tensors()),
-    _aten.transpose.int: _transposed,
-    _aten.permute.default: _permuted,
     _aten.slice.Tensor: _sliced,
     _aten.split.Tensor: _split,
     _aten.view.default: _viewed,
@@ -149,5 +129,5 @@ RULES |= {
     "c10d::broadcast_": _broadcast,
     "_c10d_functional::all_gather_into_tensor": _gathered,
     "_c10d_functional::wait_tensor": lambda weight: weight,
-    "_c10d_functional::_wrap_tensor_autograd": _alias,
+    "_c10d_functional::_wrap_tensor_autograd": QuantizedWeight._alias,
 }

@@ -1,7 +1,8 @@
 """DDP and DataParallel copy a model by joining its parameters in one flat buffer, in C++.
 
 Neither has a hook for a tensor subclass. So the two functions that start those copies are extended
-here, to pass a packed weight's parts in its place. They do not change for other tensors.
+here, to pass a packed weight's parts in its place. Offloaded weights are only compared. They do not
+change for other tensors.
 """
 
 from collections.abc import Sequence
@@ -14,6 +15,10 @@ from torch.distributed import utils
 from torch.nn.parallel import comm
 
 
+def _is_offloaded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_fingerprint")
+
+
 def _parts(tensor: Any) -> list[Tensor]:
     """Not every back end sends 8-bit floats, so those go as bytes."""
     if not hasattr(tensor, "_with_tensors"):
@@ -23,15 +28,25 @@ def _parts(tensor: Any) -> list[Tensor]:
 
 @cache
 def teach_replication() -> None:
-    """The first packed weight calls this."""
+    """The first packed weight or cache calls this."""
     synchronize, broadcast = utils._sync_params_and_buffers, comm.broadcast_coalesced
 
     @wraps(synchronize)
-    def synchronize_parts(group: Any, tensors: list[Tensor], *rest: Any, **options: Any) -> None:
-        synchronize(group, [part for t in tensors for part in _parts(t)], *rest, **options)
+    def synchronize_parts(group: Any, tensors: list[Any], *rest: Any, **options: Any) -> None:
+        own = [t._fingerprint() for t in tensors if _is_offloaded(t)]
+        firsts = [fingerprint.clone() for fingerprint in own]
+        parts = [part for t in tensors if not _is_offloaded(t) for part in _parts(t)]
+        synchronize(group, parts + firsts, *rest, **options)
+        if not all(map(torch.equal, own, firsts)):
+            raise ValueError("offloaded experts are frozen, so all ranks must load the same ones")
 
     @wraps(broadcast)
     def broadcast_parts(tensors: Sequence[Any], *rest: Any, **options: Any) -> list[list[Tensor]]:
+        if any(map(_is_offloaded, tensors)):
+            raise TypeError(
+                "DataParallel cannot copy offloaded experts to another GPU. Start a process for "
+                "each GPU with torchrun, or choose one with CUDA_VISIBLE_DEVICES."
+            )
         copies = broadcast([part for t in tensors for part in _parts(t)], *rest, **options)
         return [
             [

@@ -1,12 +1,10 @@
 """A QuantizedWeight is a tensor of packed expert weights, and `quantize` makes one."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from tokenyard._formats.formats import (
     FORMATS,
@@ -19,6 +17,7 @@ from tokenyard._formats.formats import (
     format_named,
     grid_of,
 )
+from tokenyard._formats.frozen import VIEW_RULES, FrozenWeight
 from tokenyard._formats.gathering import joined, parted, uneven_input
 from tokenyard._formats.replication import teach_replication
 from tokenyard._runtime import checks
@@ -41,29 +40,7 @@ class _Facts(NamedTuple):
     is_transposed: bool = False
 
 
-# operations.py fills this. A rule gives None for a use that it does not support.
-RULES: dict[Any, Callable[..., Any]] = {}
-_ADVICE = {
-    "mm bmm addmm baddbmm linear _grouped_mm select unbind index index_select": (
-        "Only tokenyard's expert layer multiplies it. For a transformers model, call "
-        "tokenyard.hf.patch(model), which also says of any adapter that needs unpacked weights."
-    ),
-    "add_ addcdiv_ mul_ lerp_ zero_ fill_ normal_ uniform_ zeros_like": (
-        "It is frozen, so leave it out of optimisers and of initialisation, and train a LoRA on it."
-    ),
-    "slice split split_with_sizes cat": "It can be cut only between experts, along dimension 0.",
-}
-
-
-def unsupported(use: str, op_name: str = "") -> TypeError:
-    advice = "".join(f"{text} " for names, text in _ADVICE.items() if op_name in names.split())
-    return TypeError(
-        f"a QuantizedWeight does not support {use}. {advice}For plain tensors, call its "
-        ".dequantize(dtype), or model.dequantize() on a model from hf.load."
-    )
-
-
-class QuantizedWeight(Tensor):
+class QuantizedWeight(FrozenWeight):
     """This holds frozen expert weights `[E, out, in]` in 8 or 4 bits, as checkpoints do.
 
     It stands wherever `w_up`, `w_down` or `grouped_linear`'s weight does, and takes the tokens'
@@ -87,7 +64,16 @@ class QuantizedWeight(Tensor):
     (torch.Size([1, 1, 32]), [1.0, 0.5])
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _RULES: ClassVar = dict(VIEW_RULES)  # operations.py adds the rest.
+    _NAME = "a QuantizedWeight"
+    _WAY_OUT = (
+        "For plain tensors, call its .dequantize(dtype), or model.dequantize() on a model from "
+        "hf.load."
+    )
+    _OWN_ADVICE: ClassVar = {
+        "slice split split_with_sizes cat": "It can be cut only between experts, along dimension 0."
+    }
+    _is_packed = True
 
     format: FormatName
     codes: Tensor
@@ -95,7 +81,6 @@ class QuantizedWeight(Tensor):
     zeros: Tensor | None
     row_scales: Tensor | None = None  # Older pickles lack this.
     block: Block
-    _is_transposed: bool
 
     def __new__(
         cls,
@@ -140,13 +125,6 @@ class QuantizedWeight(Tensor):
             f"device={str(self.device)!r})"
         )
 
-    def __add__(self, other: Any) -> NoReturn:
-        """Tensor's own operators would swallow the message."""
-        raise unsupported("arithmetic")
-
-    __radd__ = __iadd__ = __sub__ = __rsub__ = __isub__ = __add__
-    __mul__ = __rmul__ = __imul__ = __truediv__ = __matmul__ = __rmatmul__ = __add__
-
     def share_memory_(self) -> "QuantizedWeight":
         """The weight has no storage of its own, so this shares its parts."""
         for part in self._tensors():
@@ -160,25 +138,12 @@ class QuantizedWeight(Tensor):
     def is_shared(self) -> bool:
         return all(part.is_shared() for part in self._tensors())
 
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, other: Tensor) -> None:
-        """Tensor's own setter would take the other's shape and device, and keep the old codes."""
-        if not isinstance(other, QuantizedWeight):
-            raise unsupported("taking a plain tensor's data")
-        torch._C.TensorBase.data.__set__(self, other)  # type: ignore[attr-defined]
-        self.format, self.block, _, self._is_transposed = other._facts()
-        self.codes, self.scales, self.zeros, self.row_scales = other._parts()
-
     def fsdp_pre_all_gather(
         self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, policy: Any
     ) -> tuple[list[Any], None]:
         """FSDP2 gathers the parts. Zeros fill up shards that are smaller than the others."""
         if self.shape[1:] != outer_size[1:]:
-            raise unsupported("being sharded within its experts", "slice")
+            raise self._unsupported("being sharded within its experts", "slice")
         if mesh.size() == 1:
             return [joined(self._tensors())], None
         if len(self) * mesh.size() == outer_size[0]:
@@ -203,6 +168,12 @@ class QuantizedWeight(Tensor):
 
     def _operands(self) -> tuple[Any, ...]:
         return *self._parts(), [FORMATS[self.format].number, *self.block]
+
+    def _alias(self, *, flips: bool = False) -> "QuantizedWeight":
+        return self._mapped(Tensor.detach, is_transposed=self._is_transposed != flips)
+
+    def _dense(self, dtype: torch.dtype | None = None) -> Tensor:
+        return self.dequantize(dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_version_of_pickle": _PICKLE_VERSION}
@@ -239,26 +210,6 @@ class QuantizedWeight(Tensor):
     ) -> "QuantizedWeight":
         return assemble(_Facts(*facts), Parts(**parts))
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        rule, kwargs = RULES.get(op) or RULES.get(op.name()), kwargs or {}
-        # Under inference mode, operations such as `to` arrive before torch has broken them down.
-        if rule is None and (whole := op.decompose(*args, **kwargs)) is not NotImplemented:
-            return whole
-        result = None
-        if rule and (isinstance(args[0], cls) or op.namespace == "c10d"):
-            # A view must be an inference tensor only if its base is.
-            leaves = op.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference()
-            with torch.inference_mode(False) if leaves else nullcontext():
-                result = rule(*args, **kwargs)
-        if result is None:
-            raise unsupported(f"this use of {op}", op.overloadpacket.__name__)
-        if op.namespace != "aten" or not isinstance(result, (cls, list)):
-            return result
-        return return_and_correct_aliasing(op, args, kwargs, result)
-
 
 def _stored_shape(format: str, codes: Tensor) -> tuple[int, int, int]:
     return codes.shape[0], codes.shape[1], codes.shape[2] * FORMATS[format].per_byte
@@ -277,22 +228,6 @@ def assemble(facts: _Facts, parts: Parts) -> QuantizedWeight:
     weight.format, weight.block, _, weight._is_transposed = facts
     weight.codes, weight.scales, weight.zeros, weight.row_scales = parts
     return weight
-
-
-def is_packed(tensor: Tensor) -> bool:
-    """It may also be a DTensor of packed shards."""
-    return isinstance(getattr(tensor, "_local_tensor", tensor), QuantizedWeight)
-
-
-def parts_of(weight: Tensor, name: str) -> tuple[Any, ...]:
-    """Gives any weight as the operators take it: its values or its parts, and its packing."""
-    if not isinstance(weight, QuantizedWeight):
-        return weight, None, None, None, []
-    if weight._is_transposed:
-        raise ValueError(
-            f"{name} is a transposed QuantizedWeight, but must be packed along its inputs"
-        )
-    return weight._operands()
 
 
 def quantize(weight: Tensor, format: FormatName, *, block: Block | None = None) -> QuantizedWeight:

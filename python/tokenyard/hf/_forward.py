@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from tokenyard._experts.arguments import Linear
-from tokenyard._experts.layer import expert_mlp
+from tokenyard._experts.arguments import Layer, Linear
+from tokenyard._experts.layer import run
 from tokenyard._experts.lora import LoRA
 from tokenyard._experts.unfused import unfused_rows
-from tokenyard._formats.weight import QuantizedWeight
+from tokenyard._formats.frozen import FrozenWeight, is_packed
 from tokenyard._ops.movement import combine
 from tokenyard._ops.plan import plan
 from tokenyard.hf._fp8_experts import with_its_scales
@@ -114,6 +114,12 @@ def _own_forward(module: Any, option: str) -> Callable[..., Tensor]:
     return cast(Callable[..., Tensor], inspect.unwrap(decorated))
 
 
+def _linear(module: Any, name: str, adapters: Sequence[Adapter]) -> Linear:
+    bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    lora = adapter_of(adapters, name, module.is_transposed) if adapters else None
+    return Linear(with_its_scales(module, name), bias, lora, module.is_transposed)
+
+
 def _experts_forward(
     self: Any,
     hidden_states: Tensor,
@@ -123,42 +129,28 @@ def _experts_forward(
 ) -> Tensor:
     if (option := unknown_option(self)) is not None:
         return _own_forward(self, option)(self, hidden_states, top_k_index, top_k_weights)
-    up, down = weight_names(self)
-    w_up, w_down = with_its_scales(self, up), with_its_scales(self, down)
-    if self.is_transposed:
-        w_up, w_down = w_up.mT, w_down.mT
-    lora_up, lora_down = (adapter_of(adapters, name, self.is_transposed) for name in (up, down))
-    b_up, b_down = (
-        (getattr(self, f"{up}_bias"), self.down_proj_bias) if self.has_bias else (None, None)
-    )
+    up_name, down_name = weight_names(self)
+    up, down = _linear(self, up_name, adapters), _linear(self, down_name, adapters)
+    x, dense = hidden_states, down.weight if is_packed(up.weight) else up.weight
     # transformers' own back ends also take the weights' dtype, and give the input's back.
-    is_autocasting = torch.is_autocast_enabled(hidden_states.device.type)
-    dense = [w.dtype for w in (w_up, w_down) if not isinstance(w, QuantizedWeight)]
-    x = hidden_states.to(dense[0]) if dense and not is_autocasting else hidden_states
+    if dense.dtype != x.dtype and not (
+        is_packed(dense) or torch.is_autocast_enabled(x.device.type)
+    ):
+        x = x.to(dense.dtype)
     if getattr(self, "has_post_expert_norm", False):
-        routing = plan(top_k_index, w_up.shape[0])
+        routing = plan(top_k_index, len(up.weight))
         gate = self._apply_gate if self.has_gate else self.act_fn
-        rows = unfused_rows(
-            x, routing, Linear(w_up, b_up, lora_up), gate, Linear(w_down, b_down, lora_down)
-        )
-        experts = top_k_index.flatten()[routing.sources].clamp(0, w_up.shape[0] - 1)
+        rows = unfused_rows(x, routing, up.upright(), gate, down.upright())
+        experts = top_k_index.flatten()[routing.sources].clamp(0, len(up.weight) - 1)
         out = combine(self._apply_post_expert_norm(rows, experts), routing, top_k_weights)
     else:
         activation = activation_of(self)
-        out = expert_mlp(
-            x,
-            top_k_index,
-            top_k_weights,
-            w_up,
-            w_down,
-            activation,
-            b_up=b_up,
-            b_down=b_down,
-            lora_up=lora_up,
-            lora_down=lora_down,
-            allow_fp8=allows_fp8(self),
+        out = run(
+            Layer(
+                x, top_k_weights, up, down, activation, ids=top_k_index, allow_fp8=allows_fp8(self)
+            )
         )
-    return out.to(hidden_states.dtype)
+    return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 
 
 def is_peft_wrapper(module: torch.nn.Module) -> bool:
@@ -171,14 +163,14 @@ def _meet_peft(parent: torch.nn.Module, name: str, child: torch.nn.Module | None
     if name == "base_layer" and is_peft_wrapper(parent) and "peft" in sys.modules:
         importlib.import_module("tokenyard.hf._peft")
     if name == "original_module" and child is not None and has_hook(child):
-        _refuse_training_packed(child)
+        _refuse_training_frozen(child)
 
 
-def _refuse_training_packed(experts: torch.nn.Module) -> None:
-    if any(isinstance(weight, QuantizedWeight) for weight in experts.parameters()):
+def _refuse_training_frozen(experts: torch.nn.Module) -> None:
+    if any(isinstance(weight, FrozenWeight) for weight in experts.parameters()):
         raise ValueError(
-            "modules_to_save cannot train packed experts, which are frozen. Give them an adapter "
-            "with target_parameters, or load the model unpacked."
+            "modules_to_save cannot train packed experts, or offloaded ones, which are frozen. "
+            "Give them an adapter with target_parameters, or load them unpacked and whole."
         )
 
 

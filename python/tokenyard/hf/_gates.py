@@ -1,5 +1,6 @@
 """This finds which Activation stands for the gate of a transformers experts module."""
 
+from functools import lru_cache
 from typing import Any, cast
 
 import torch
@@ -39,6 +40,7 @@ _GATES: dict[str, Any] = {
 }
 # The gate functions met so far, with their entry above or None. Compiled code only looks here.
 _recipes: dict[Any, Any] = {}
+_kept_activation = lru_cache(Activation)
 
 
 def _kind_of(module: Any) -> Any:
@@ -99,7 +101,9 @@ def activation_of(module: Any) -> AnyActivation:
         _try_gate(module, gate)
     recipe = _recipes.get(gate)
     options = None if recipe is None else recipe(module)
-    return unfused if options is None or options.get("kind", "") is None else Activation(**options)
+    if options is None or options.get("kind", "") is None:
+        return unfused
+    return (Activation if torch.compiler.is_compiling() else _kept_activation)(**options)
 
 
 def plain_gate_of(module: Any) -> AnyActivation:

@@ -1,11 +1,13 @@
 """`hf.load` loads a transformers model whose experts run on tokenyard."""
 
 import contextlib
+import math
 import os
 from typing import Any
 
 import torch
 
+from tokenyard._cache.host import check_room
 from tokenyard._formats.formats import FormatName, format_named
 from tokenyard._runtime import checks
 from tokenyard.hf import _dialects
@@ -31,13 +33,16 @@ _REFUSED_OPTIONS = {
 }
 
 
-def _load_dense(name: str, model_class: Any, config: Any, options: dict[str, Any]) -> Any:
+def _load_dense(
+    name: str, model_class: Any, config: Any, options: dict[str, Any], offloads: bool
+) -> Any:
     from tokenyard.hf import _files, _manifest
 
     with contextlib.suppress(OSError):  # transformers knows other kinds of folder, and the errors.
-        _manifest.refuse_packed(
-            _files.Files(_files.find_files(name, config, _hub_of(options), options))
-        )
+        files = _files.Files(_files.find_files(name, config, _hub_of(options), options))
+        _manifest.refuse_packed(files)
+        if offloads:  # No dtype has fewer than two bytes.
+            check_room(_OP, sum(2 * math.prod(header.shape) for header in files.headers.values()))
     return model_class.from_pretrained(name, config=config, **options)
 
 
@@ -48,6 +53,7 @@ def _load_packed(
     options: dict[str, Any],
     published: Config | None,
     quantize: FormatName | None,
+    cache_device: torch.device | None,
 ) -> Any:
     """transformers loads a state dict, whose tensors are made as it asks for them."""
     from transformers import GenerationConfig
@@ -66,6 +72,7 @@ def _load_packed(
         quantize,
         options.get("key_mapping"),
         bool(options.get("ignore_mismatched_sizes")),
+        cache_device,
     )
     floats = (
         h.dtype for key, h in files.headers.items() if h.dtype in FLOATS and key.endswith(".weight")
@@ -97,6 +104,7 @@ def load(
     quantize: FormatName | None = None,
     model_class: Any = None,
     allow_fp8: bool = False,
+    expert_memory: int | str | None = None,
     **from_pretrained_options: Any,
 ) -> Any:
     """Loads a transformers model that runs on tokenyard, and keeps its packed experts packed.
@@ -114,6 +122,9 @@ def load(
         model_class: by default `AutoModelForCausalLM`, or where that has no entry the class that
             the configuration names.
         allow_fp8: as in `expert_mlp`.
+        expert_memory: bytes, or a size such as "8GiB". The experts are then frozen, and stay in
+            host memory behind an `ExpertCache` of that size. `device_map` names the one device for
+            it and for the rest of the model, which by default is the GPU.
         from_pretrained_options: such as `dtype` and `device_map`.
     """
     register()
@@ -129,6 +140,11 @@ def load(
     if (backend := options.setdefault("experts_implementation", "tokenyard")) != "tokenyard":
         raise ValueError(f"{_OP}: experts_implementation is {backend!r}, but must be 'tokenyard'")
     options.setdefault("use_kernels", False)  # A hub kernel would take the experts' place.
+    cache = None
+    if expert_memory is not None:
+        from tokenyard.hf import _offload
+
+        cache = _offload.open_cache(expert_memory, options)
     hub = _hub_of(options)
     base = _config.find_base(name, hub)
     if base not in (None, name):  # These two said where the adapter lies.
@@ -138,13 +154,25 @@ def load(
     published = _config.take_quantization(config, base or name, _hub_of(options))
     model_class = model_class or _config.default_class(config)
     if published is None and quantize is None:
-        loaded = _load_dense(base or name, model_class, config, options | adapter)
+        loaded = _load_dense(
+            base or name, model_class, config, options | adapter, cache is not None
+        )
     else:
-        loaded = _load_packed(base or name, model_class, config, options, published, quantize)
+        loaded = _load_packed(
+            base or name,
+            model_class,
+            config,
+            options,
+            published,
+            quantize,
+            cache.device if cache else None,
+        )
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     model.name_or_path = model.config.name_or_path = base or name
     if base is not None and not getattr(model, "_hf_peft_config_loaded", False):
         adapter["adapter_kwargs"] = hub | (adapter.get("adapter_kwargs") or {})
         model.load_adapter(name, **adapter)
     patch(model, allow_fp8=allow_fp8)
+    if cache is not None:
+        _offload.offload(model, cache)
     return loaded

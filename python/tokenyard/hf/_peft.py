@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from tokenyard._experts.lora import LoRA
-from tokenyard._formats.weight import QuantizedWeight, is_packed
+from tokenyard._formats.frozen import FrozenWeight, is_packed
 from tokenyard.hf._forward import Adapter, takes_factors
 
 FactoredWrapper = ParamWrapper  # Adapted models that 0.2 pickled name this class.
@@ -89,9 +89,9 @@ def _restore_if_unmerged(wrapper: Any) -> None:
 @wraps(_pefts_merge)
 def _merge(self: Any, *arguments: Any, **options: Any) -> None:
     """The weight becomes dense, since rounding it again would erase most of the adapter."""
-    if isinstance(packed := self.get_param(), QuantizedWeight):
+    if isinstance(packed := self.get_param(), FrozenWeight):
         vars(self)["packed_before_merge"] = packed.detach()
-        _replace(self, packed.dequantize().contiguous())
+        _replace(self, packed._dense().contiguous())
     try:
         _pefts_merge(self, *arguments, **options)
     finally:

@@ -13,8 +13,10 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from tokenyard._cache.host import check_room
 from tokenyard._formats.formats import FORMATS, FormatName
-from tokenyard._formats.weight import QuantizedWeight, is_packed, quantize
+from tokenyard._formats.frozen import FrozenWeight, is_packed
+from tokenyard._formats.weight import QuantizedWeight, quantize
 from tokenyard.distributed._shards import is_dtensor
 from tokenyard.hf import _dialects
 from tokenyard.hf._dialects.dialect import OP, Config, Dialect, Scheme
@@ -37,6 +39,8 @@ class Source:
     quantize: FormatName | None
     key_mapping: dict[str, str] | None
     any_size: bool
+    cache_device: torch.device | None
+    """With an expert cache, the model is loaded on the CPU, but this device packs it."""
     state: dict[str, Any] = field(default_factory=dict)
     """The quantizer fills this state dict, once the model's outline exists."""
     errors: list[ValueError] = field(default_factory=list)
@@ -121,6 +125,10 @@ class Quantizer(HfQuantizer):
             source.is_hidden and not self.packs
         )
         self.validate_environment(device_map=options.get("device_map"))
+        if source.cache_device is not None:
+            weights = model.named_parameters()
+            sizes = (w.numel() * self.param_element_size(model, name, w) for name, w in weights)
+            check_room(OP, int(sum(sizes)))
 
     @staticmethod
     def _state(source: Source, manifest: Manifest, dtype: torch.dtype) -> dict[str, Pending]:
@@ -174,7 +182,6 @@ class Quantizer(HfQuantizer):
         return SimpleNamespace(convert=self._pack)
 
     def _pack(self, tensors: dict[str, Any], full_layer_name: str, **options: Any) -> Any:
-        """This runs on the weight's own device."""
         (weight,), stack = tensors.values(), self.layout.stacks[full_layer_name]
         weight, source = (
             weight[0] if isinstance(weight, list) else weight,
@@ -185,8 +192,9 @@ class Quantizer(HfQuantizer):
             weight = weight.mT if stack.is_transposed else weight
             if weight.shape[1:] != stack.shape[1:]:
                 raise ValueError(f"it has shape {list(weight.shape)}, not {list(stack.shape)}")
+            home, weight = weight.device, weight.to(source.cache_device or weight.device)
             dense = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
-            packed = quantize(dense, source.quantize)
+            packed = quantize(dense, source.quantize).to(home)
         except ValueError as error:  # transformers would only log this.
             source.errors.append(ValueError(f"{OP}: {full_layer_name}: {error}"))
             raise
@@ -213,8 +221,8 @@ class Quantizer(HfQuantizer):
             raise ValueError("dequantize: the experts are offloaded or sharded. Load them whole.")
         for module in model.modules():
             for name, weight in list(module.named_parameters(recurse=False)):
-                if isinstance(weight, QuantizedWeight):
-                    dense = weight.dequantize(dtype).contiguous()
+                if isinstance(weight, FrozenWeight):
+                    dense = weight._dense(dtype).contiguous()
                     setattr(module, name, torch.nn.Parameter(dense, False))
         return model if dtype == model.dtype else torch.nn.Module.to(model, dtype)
 

@@ -8,7 +8,7 @@ from transformers import core_model_loading as loading
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from tokenyard._formats.weight import is_packed
+from tokenyard._formats.frozen import is_packed
 from tokenyard.distributed._shards import is_dtensor
 from tokenyard.hf._dialects import hidden_from_others
 from tokenyard.hf._dialects.compressed_tensors import CompressedTensors

@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenyard._formats.weight import QuantizedWeight, is_packed
+from tokenyard._formats.frozen import FrozenWeight, is_packed
+from tokenyard._formats.weight import QuantizedWeight
 
 
 def _in_parts(state: dict[str, Any]) -> dict[str, Any]:
@@ -71,7 +72,7 @@ def _extend_footprint() -> None:
 
     @wraps(footprint)
     def packed_footprint(model: Any, *arguments: Any, **options: Any) -> int:
-        packed = [w for w in model.parameters() if isinstance(w, QuantizedWeight)]
+        packed = [w for w in model.parameters() if isinstance(w, FrozenWeight)]
         saving = sum(w.numel() * w.element_size() - w.nbytes for w in packed)
         return int(footprint(model, *arguments, **options) - saving)
 

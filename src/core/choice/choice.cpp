@@ -104,7 +104,11 @@ Choice choose(const Layer& layer, const Batch& batch, const Machine& machine) {
                                         ? "the batch has too many slots"
                                         : "";
   const auto gemm = [&](const Linear& linear) {
-    return choose_gemm(linear, layer.num_experts, batch.num_rows(), layer.packed_values(), machine);
+    const int64_t values =
+        linear.packed.is_present
+            ? layer.packed_values()
+            : layer.num_experts * (layer.up.outputs() + layer.width()) * layer.hidden();
+    return choose_gemm(linear, layer.num_experts, batch.num_rows(), values, machine);
   };
   Choice choice = obstacle.empty()
                       ? choose_stream(layer, batch, machine)

@@ -47,8 +47,15 @@ struct Product {
   Kernel kernel = Kernel::kCpuGemm;
   /// This is what rules out a quicker kernel, if anything does.
   std::string_view obstacle = {};
-  /// If this is not 0, a GEMM runs on so many experts at a time, dequantised into scratch.
-  int32_t dequantized_experts = 0;
+  /// If this is not 0, a GEMM runs on so many experts at a time, dequantised or padded in scratch.
+  int32_t staged_experts = 0;
+};
+
+/// In these operands of a GemmJob, zeros fill up the last vector of each row.
+struct Padding {
+  bool rows = false;
+  bool right = false;
+  bool weight = false;
 };
 
 enum class Path : uint8_t { kStream, kGemm, kTorchGemm };
@@ -75,12 +82,17 @@ Choice choose(const Layer& layer, const Batch& batch, const Machine& machine);
 /// This is what `choose` returns where it streams. `decode` takes it for any batch.
 Choice choose_stream(const Layer& layer, const Batch& batch, const Machine& machine);
 
-/// This is the GEMM for one weight of a call whose packed weights hold `packed_values` in all.
-Product choose_gemm(const Linear& linear, int32_t num_experts, int64_t num_rows,
-                    int64_t packed_values, const Machine& machine);
+/// This is the GEMM for one weight of a call whose weights hold `all_values` in all.
+Product choose_gemm(const Linear& linear, int32_t num_experts, int64_t num_rows, int64_t all_values,
+                    const Machine& machine);
 /// This is the same choice once a job's other operands are known, whose alignment is the caller's.
 /// It does not look at the number of rows, so a token's bits do not depend on its batch.
-Product choose_gemm(const GemmJob& job, const Machine& machine);
+Product choose_gemm(const GemmJob& job, const Machine& machine, Padding padding = {});
+
+/// A GPU's GEMMs first copy rows that are no multiple of 16 bytes to rows of this many values.
+int64_t padded_cols(int64_t cols, DType dtype, const Machine& machine);
+/// This counts the values that one expert of a weight takes in scratch.
+int64_t staged_values(const Linear& linear, const Machine& machine);
 
 /// This is what keeps a layer's four products from running in FP8, if anything does.
 std::string_view fp8_obstacle(const Layer& layer, const Machine& machine);

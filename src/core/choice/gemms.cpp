@@ -8,9 +8,9 @@ namespace {
 
 /// From this many rows an expert, the portable GEMM is quicker on weights dequantised once.
 constexpr int64_t kRowsForDequantizingFirst = 768;
-/// Scratch holds an eighth of the packed values. A weight that has no other way gets at least this
-/// many, so that small experts do not take a launch each.
-constexpr int64_t kFewestDequantizedValues = 4 << 20;
+/// Scratch holds an eighth of the weights' values. A weight that has no other way gets at least
+/// this many, so that small experts do not take a launch each.
+constexpr int64_t kFewestStagedValues = 4 << 20;
 
 /// The absent matrix suits TMA too.
 bool suits_tma(const ConstMatrix& matrix, int64_t expert_stride = 0) {
@@ -35,10 +35,9 @@ std::string_view sm90_obstacle(const Linear& linear, int32_t num_experts) {
              : "the weight's rows are not aligned to 16 bytes";
 }
 
-bool sm90_takes_operands(const GemmJob& job) {
-  return job.rows.rows > 0 && job.rows.cols > 0 && job.schedule.num_rows > 0 &&
-         job.width() % 8 == 0 && job.gathers == (job.epilogue != Epilogue::kLinear) &&
-         is_aligned(job.linear.bias) &&
+bool sm90_takes_operands(const GemmJob& job, int64_t width) {
+  return job.rows.rows > 0 && job.rows.cols > 0 && job.schedule.num_rows > 0 && width % 8 == 0 &&
+         job.gathers == (job.epilogue != Epilogue::kLinear) && is_aligned(job.linear.bias) &&
          (job.gathers ? is_aligned(job.rows) : suits_tma(job.rows)) && suits_tma(job.right) &&
          suits_tma(job.low_rows) &&
          suits_tma(job.low_linear.weight, job.low_linear.expert_stride) &&
@@ -52,7 +51,7 @@ bool sm90_packed_takes_operands(const GemmJob& job) {
          is_aligned(job.grad_pre);
 }
 
-bool portable_takes_vectors(const GemmJob& job) {
+bool portable_takes_vectors(const GemmJob& job, int64_t width) {
   const auto has_vectors = [](const Linear& linear) {
     return linear.packed.is_present || is_aligned(linear.weight, linear.expert_stride);
   };
@@ -61,7 +60,7 @@ bool portable_takes_vectors(const GemmJob& job) {
       job.linear.transposed && job.outputs_of(0, 0).layout == Activation::Layout::kHalves;
   return job.dtype() != DType::kFloat64 && is_aligned(job.rows) && is_aligned(job.right) &&
          is_aligned(job.low_rows) && has_vectors(job.linear) && has_vectors(job.low_linear) &&
-         (!splits_rows || job.width() * size_of(job.dtype()) % 16 == 0);
+         (!splits_rows || width * size_of(job.dtype()) % 16 == 0);
 }
 
 /// This is the quickest kernel that a weight allows. An absent weight allows any.
@@ -104,29 +103,45 @@ bool has_fast_codes(const Linear& linear) {
   return linear.packed.is_regular && size_of(linear.weight.dtype) == 2;
 }
 
-Product choose_gemm(const Linear& linear, int32_t num_experts, int64_t num_rows,
-                    int64_t packed_values, const Machine& machine) {
+int64_t padded_cols(int64_t cols, DType dtype, const Machine& machine) {
+  return machine.gpu && dtype != DType::kFloat64 ? round_up(cols, 16 / size_of(dtype)) : cols;
+}
+
+int64_t staged_values(const Linear& linear, const Machine& machine) {
+  return linear.weight.rows * padded_cols(linear.weight.cols, linear.weight.dtype, machine);
+}
+
+Product choose_gemm(const Linear& linear, int32_t num_experts, int64_t num_rows, int64_t all_values,
+                    const Machine& machine) {
   const DType dtype = linear.weight.dtype;
   const Product direct = for_weight(linear, num_experts, dtype, machine);
-  const int64_t values = linear.packed.values();
+  const int64_t values = staged_values(linear, machine);
   if (values == 0) return direct;
-  const bool must = !(machine.gpu ? has_fast_codes(linear) : linear.packed.is_regular);
-  const bool pays = direct.kernel == Kernel::kPortableGemm &&
+  const bool must = !linear.packed.is_present ? values > linear.weight.rows * linear.weight.cols
+                    : machine.gpu             ? !has_fast_codes(linear)
+                                              : !linear.packed.is_regular;
+  const bool pays = linear.packed.is_present && direct.kernel == Kernel::kPortableGemm &&
                     sm90_obstacle(linear, num_experts).empty() &&
                     num_rows >= kRowsForDequantizingFirst * num_experts;
   const int64_t room =
-      std::max({packed_values / 8, must ? values : 0, must ? kFewestDequantizedValues : 0});
+      std::max({all_values / 8, must ? values : 0, must ? kFewestStagedValues : 0});
   if (!(must || pays) || room < values) return direct;
-  Product dense = for_weight(linear.dequantized(nullptr), num_experts, dtype, machine);
-  dense.dequantized_experts = static_cast<int32_t>(std::min<int64_t>(room / values, num_experts));
+  const int64_t rows = linear.weight.rows;
+  Product dense =
+      for_weight({{nullptr, dtype, rows, values / rows}, values}, num_experts, dtype, machine);
+  dense.staged_experts = static_cast<int32_t>(std::min<int64_t>(room / values, num_experts));
   return dense;
 }
 
-Product choose_gemm(const GemmJob& job, const Machine& machine) {
+Product choose_gemm(const GemmJob& given, const Machine& machine, Padding padding) {
+  GemmJob job = given;
+  if (padding.rows) job.rows.cols = job.rows.stride;
+  if (padding.right) job.right.cols = job.right.stride;
+  if (padding.weight) job.linear.weight.cols = job.linear.weight.stride;
   const Product best = for_weight(job.linear, job.schedule.num_experts, job.dtype(), machine);
   const bool is_packed_gemm = best.kernel == Kernel::kSm90PackedGemm;
   if (!machine.gpu || (is_packed_gemm && sm90_packed_takes_operands(job))) return best;
-  if (!portable_takes_vectors(job)) {
+  if (!portable_takes_vectors(job, given.width())) {
     return {Kernel::kUnalignedGemm, job.dtype() == DType::kFloat64
                                         ? "it needs a narrower dtype than float64"
                                         : "an operand's rows are not aligned to 16 bytes"};
@@ -136,7 +151,8 @@ Product choose_gemm(const GemmJob& job, const Machine& machine) {
   if (is_plain && job.width() <= kNarrowColumns && size_of(job.dtype()) == 2 &&
       !job.linear.packed.is_present)
     return {Kernel::kNarrowGemm};
-  if (best.kernel == Kernel::kPortableGemm || (!is_packed_gemm && sm90_takes_operands(job)))
+  if (best.kernel == Kernel::kPortableGemm ||
+      (!is_packed_gemm && sm90_takes_operands(job, given.width())))
     return best;
   return {Kernel::kPortableGemm, "an operand is empty, or TMA cannot stride through it"};
 }

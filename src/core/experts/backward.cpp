@@ -37,6 +37,7 @@ class Backward {
     const RowMap row_map = checked_row_map(LayerCall::kCheck, given.plan, layer.num_experts);
     const Saved saved = call_.checked_saved(given.saved);
     const bool passes_activation = out.x || out.weights || sums_over_rows(out.up) || out.up.bias;
+    const Lease lease = call_.launch.fetch(layer.cached, demand_of(given.plan, true));
     gemms_.schedule(row_map, given.plan, given.weights,
                     sums_over_rows(out.up) || sums_over_rows(out.down));
     up_.prepare();

@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "core/backend.h"
+#include "core/cache/cache.h"
 #include "core/choice/choice.h"
 
 namespace tokenyard::detail {
@@ -25,6 +26,15 @@ struct Launcher {
     if (product != nullptr && !product->obstacle.empty())
       *log += message(". A quicker kernel is ruled out", product->obstacle);
     *log += '\n';
+  }
+
+  /// This brings the experts of an offloaded weight to the device. A resident one needs no lease.
+  [[nodiscard]] Lease fetch(const CachedWeight* weight, const Demand& demand) const {
+    Lease lease;
+    if (weight == nullptr || demand.num_slots == 0) return lease;
+    (*this)("fetch the experts that the cache lacks",
+            [&](const auto&) { lease = weight->cache->fetch(device, *weight->layer, demand); });
+    return lease;
   }
 };
 

@@ -59,6 +59,7 @@ class StreamForward {
     down.out = results_;
     down.is_first = false;
     down.low = low_down_;
+    const Lease lease = launch.fetch(layer.cached, {batch.num_slots(), given.ids});
     if (results_.rows * results_.cols > 0) {
       multiply("up", up, call_.choice.up);
       multiply("down", down, call_.choice.down);
@@ -127,6 +128,7 @@ class GemmForward {
         plan(on, given.ids, layer.num_experts, plan_, plan_scratch_);
       });
     }
+    const Lease lease = call_.launch.fetch(layer.cached, demand_of(planned));
     gemms_.schedule(row_map, planned, given.weights, false);
     up_.prepare();
     down_.prepare();

@@ -13,22 +13,39 @@ bool folds_scales(const Linear& linear) {
   return linear.transposed && !has_block_scales(linear.packed);
 }
 
+Gemms::Room room_for(const LayerCall& call) {
+  const auto& [launch, layer, batch, choice] = call;
+  const auto padded = [&](int64_t rows, int64_t cols) {
+    return Gemms::padded_values(rows, cols, layer.dtype(), launch.machine);
+  };
+  return {
+      greater(choice.up.staged_experts * staged_values(layer.up, launch.machine),
+              choice.down.staged_experts * staged_values(layer.down, launch.machine)),
+      padded(batch.x.rows, layer.hidden()) + greater(padded(batch.num_rows(), layer.width()),
+                                                     padded(batch.num_rows(), layer.up.outputs()))};
+}
+
 }  // namespace
 
+int64_t Gemms::padded_values(int64_t rows, int64_t cols, DType dtype, const Machine& machine) {
+  const int64_t padded = padded_cols(cols, dtype, machine);
+  return padded > cols ? rows * padded : 0;
+}
+
 Gemms::Gemms(Arena& arena, const Launcher& launcher, int64_t num_rows, int64_t num_experts,
-             DType dtype, int64_t dequantized_values)
+             DType dtype, Room room)
     : launch(launcher),
       tiles(arena, num_rows, num_experts, dtype),
-      dequantized_(arena.matrix(dtype, 1, dequantized_values)),
+      staged_(arena.matrix(dtype, 1, room.staged)),
+      padded_(arena.matrix(dtype, 1, room.padded)),
       part_(tiles) {
   part_.num_tiles = arena.take<int32_t>(1);
-  part_.tiles = arena.take<Segment>(dequantized_values > 0 ? tiles.most_tiles : 0);
+  part_.tiles = arena.take<Segment>(room.staged > 0 ? tiles.most_tiles : 0);
 }
 
 Gemms::Gemms(Arena& arena, const LayerCall& call)
     : Gemms(arena, call.launch, call.batch.num_rows(), call.layer.num_experts, call.layer.dtype(),
-            greater(call.choice.up.dequantized_experts * call.layer.up.packed.values(),
-                    call.choice.down.dequantized_experts * call.layer.down.packed.values())) {}
+            room_for(call)) {}
 
 void Gemms::schedule(const RowMap& row_map, const Plan& plan,
                      const std::optional<ConstMatrix>& weights, bool has_weight_gradients) const {
@@ -36,14 +53,14 @@ void Gemms::schedule(const RowMap& row_map, const Plan& plan,
                         plan.offsets.data(),
                         weights.value_or(ConstMatrix()),
                         weights.has_value(),
-                        dequantized_.dtype,
+                        staged_.dtype,
                         has_weight_gradients,
                         tiles};
   launch("schedule", [&](const auto& on) { backend::schedule(on, job); });
 }
 
-Kernel Gemms::launch_gemm(std::string_view name, GemmJob job) const {
-  const Product product = choose_gemm(job, launch.machine);
+Kernel Gemms::launch_gemm(std::string_view name, GemmJob job, Padding padding) const {
+  const Product product = choose_gemm(job, launch.machine, padding);
   if (const KOrder order = order_for(job.linear, product.kernel); order != job.rows_order) {
     const bool gathers = !has_room_for_tokens(job);
     if (!gathers) job.spare.rows = job.rows.rows;
@@ -77,6 +94,50 @@ void Gemms::launch_fp8_gemm(std::string_view name, GemmJob job, const Product& p
   launch(name, [&](const auto& on) { backend::gemm(on, job, product.kernel); }, &product);
 }
 
+Padding Gemms::pad_operands(GemmJob& job) const {
+  int64_t used = 0;
+  const auto pad = [&](ConstMatrix* operand) {
+    const int64_t values =
+        padded_values(operand->rows, operand->cols, operand->dtype, launch.machine);
+    if (values == 0 || used + values > padded_.cols) return false;
+    const Matrix out(address_of(padded_, 0, used), padded_.dtype, operand->rows, operand->cols,
+                     values / operand->rows);
+    launch("pad the rows, as they are no multiple of 16 bytes",
+           [&](const auto&) { backend::pad(std::get<Cuda>(launch.device), {{*operand}, out}); });
+    *operand = out, used += values;
+    return true;
+  };
+  return {pad(&job.rows), pad(&job.right)};
+}
+
+GemmJob Gemms::stage(const GemmJob& job, int32_t first, int32_t end) const {
+  const Linear& from = job.linear;
+  const int64_t values = staged_values(from, launch.machine);
+  const ConstMatrix one(staged_.data, staged_.dtype, from.weight.rows, from.weight.cols,
+                        values / from.weight.rows);
+  const Matrix out(staged_.data, one.dtype, (end - first) * one.rows, one.cols, one.stride);
+  const auto skip = [&](ConstMatrix& matrix, int64_t expert_stride) {
+    if (matrix.data != nullptr) matrix.data = address_of(matrix, 0, first * expert_stride);
+  };
+  GemmJob part = job;
+  part.schedule = part_;
+  part.schedule.num_experts = end - first;
+  part.linear = {one, values, from.transposed, from.bias, {}, from.allows_tf32};
+  skip(part.linear.bias, part.linear.bias.stride);
+  skip(part.low_linear.weight, part.low_linear.expert_stride);
+  const StagedExperts experts{first, tiles, part.schedule};
+  if (from.packed.is_present) {
+    launch(has_fast_codes(from)
+               ? "dequantise some experts, as there are many rows"
+               : "dequantise some experts, as no GEMM reads these codes in this dtype",
+           [&](const auto& on) { backend::dequantize(on, {from.packed, out, experts, true}); });
+  } else {
+    launch("pad some experts, as their rows are no multiple of 16 bytes",
+           [&](const auto&) { backend::pad(std::get<Cuda>(launch.device), {from, out, experts}); });
+  }
+  return part;
+}
+
 Kernel Gemms::run(std::string_view name, GemmJob job, const Product& product, bool by_token) const {
   job.schedule = tiles;
   if (!by_token) job.schedule.tokens = tiles.own_rows;
@@ -89,32 +150,15 @@ Kernel Gemms::run(std::string_view name, GemmJob job, const Product& product, bo
     launch_fp8_gemm(name, job, product);
     return product.kernel;
   }
-  if (product.dequantized_experts == 0 || !job.linear.packed.is_present)
-    return launch_gemm(name, job);
-
-  const Packed& packed = job.linear.packed;
-  const int64_t parts = ceil_div(tiles.num_experts, product.dequantized_experts);
-  for (int64_t i = 0; i < parts; ++i) {
-    const auto first = static_cast<int32_t>(tiles.num_experts * i / parts);
-    const auto skip = [&](ConstMatrix& matrix, int64_t expert_stride) {
-      if (matrix.data != nullptr) matrix.data = address_of(matrix, 0, first * expert_stride);
-    };
-    GemmJob part = job;
-    part.schedule = part_;
-    part.schedule.num_experts = static_cast<int32_t>(tiles.num_experts * (i + 1) / parts) - first;
-    part.linear = job.linear.dequantized(dequantized_.data);
-    skip(part.linear.bias, part.linear.bias.stride);
-    skip(part.low_linear.weight, part.low_linear.expert_stride);
-    const Matrix out(dequantized_.data, dequantized_.dtype,
-                     int64_t{part.schedule.num_experts} * packed.rows, packed.cols);
-    launch(has_fast_codes(job.linear)
-               ? "dequantise some experts, as there are many rows"
-               : "dequantise some experts, as no GEMM reads these codes in this dtype",
-           [&](const auto& on) {
-             backend::dequantize(on, {packed, out, first, tiles, part.schedule});
-           });
-    launch_gemm(name, part);
-  }
+  Padding padding = pad_operands(job);
+  padding.weight = product.staged_experts > 0 && job.size_k() > 0;
+  if (!padding.weight) return launch_gemm(name, job, padding);
+  const int64_t parts = ceil_div(tiles.num_experts, product.staged_experts);
+  const auto first = [&](int64_t part) {
+    return static_cast<int32_t>(tiles.num_experts * part / parts);
+  };
+  for (int64_t i = 0; i < parts; ++i)
+    launch_gemm(name, stage(job, first(i), first(i + 1)), padding);
   return product.kernel;
 }
 

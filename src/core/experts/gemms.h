@@ -13,9 +13,17 @@ struct Operand {
 
 class Gemms {
  public:
-  /// This takes the schedule from `arena`, and room for so many dequantised values.
+  /// These count the values of some experts' weights, and of a product's other operands.
+  struct Room {
+    int64_t staged;
+    int64_t padded;
+  };
+  /// This is the room that such an operand needs.
+  static int64_t padded_values(int64_t rows, int64_t cols, DType dtype, const Machine& machine);
+
+  /// This takes the schedule and the room from `arena`.
   Gemms(Arena& arena, const Launcher& launcher, int64_t num_rows, int64_t num_experts, DType dtype,
-        int64_t dequantized_values);
+        Room room);
   Gemms(Arena& arena, const LayerCall& call);
 
   /// This comes first. Without routing `weights`, a gather reads each row itself.
@@ -37,7 +45,7 @@ class Gemms {
 
   /// This takes the scratch that a bias of `cols` needs for its gradient.
   Matrix tile_sums(Arena& arena, int64_t cols) const {
-    return arena.matrix(sum_dtype(dequantized_.dtype), tiles.most_tiles, cols);
+    return arena.matrix(sum_dtype(staged_.dtype), tiles.most_tiles, cols);
   }
   void bias_gradient(const LinearGradients& out, const Operand& grad, bool is_weighted,
                      const Matrix& sums) const;
@@ -46,11 +54,15 @@ class Gemms {
   Schedule tiles;
 
  private:
-  Kernel launch_gemm(std::string_view name, GemmJob job) const;
+  Padding pad_operands(GemmJob& job) const;
+  /// This puts these experts' weights in scratch, and gives the job that multiplies them there.
+  [[nodiscard]] GemmJob stage(const GemmJob& job, int32_t first, int32_t end) const;
+  Kernel launch_gemm(std::string_view name, GemmJob job, Padding padding) const;
   void launch_fp8_gemm(std::string_view name, GemmJob job, const Product& product) const;
 
-  Matrix dequantized_;
-  /// This is the schedule of the experts that are dequantised together.
+  Matrix staged_;
+  Matrix padded_;
+  /// This is the schedule of the experts that are staged together.
   Schedule part_;
 };
 

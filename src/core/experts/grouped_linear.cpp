@@ -13,9 +13,13 @@ class LinearCall {
              const Linear& linear)
       : linear_(linear),
         product_(choose_gemm(linear, static_cast<int32_t>(num_experts), num_rows,
-                             linear.packed.values() * num_experts, launch.machine)),
-        gemms_(arena, launch, num_rows, num_experts, linear.weight.dtype,
-               product_.dequantized_experts * linear.packed.values()),
+                             linear.inputs() * linear.outputs() * num_experts, launch.machine)),
+        gemms_(
+            arena, launch, num_rows, num_experts, linear.weight.dtype,
+            {product_.staged_experts * staged_values(linear, launch.machine),
+             Gemms::padded_values(num_rows, linear.inputs(), linear.weight.dtype, launch.machine) +
+                 Gemms::padded_values(num_rows, linear.outputs(), linear.weight.dtype,
+                                      launch.machine)}),
         tile_sums_(gemms_.tile_sums(arena, linear.outputs())),
         spare_(arena.matrix(linear.weight.dtype,
                             product_.kernel == Kernel::kSm90PackedGemm ? num_rows : 0,
@@ -80,12 +84,14 @@ Linear checked(const ExpertLinear& given, int64_t num_rows, int64_t num_experts,
 
 template <class Run>
 void with_call(const Device& device, DType dtype, const Plan& plan, const ExpertLinear& given,
-               Scratch scratch, Run run) {
+               bool is_backward, Scratch scratch, Run run) {
   const int64_t rows = std::ssize(plan.sources);
   const int64_t experts = std::ssize(plan.offsets) - 1;
   const Linear linear = checked(given, rows, experts, dtype);
   const Launcher launch{device};
   Arena arena = kCheck.scratch(scratch, layout_bytes<LinearCall>(launch, rows, experts, linear));
+  checked_row_map(kCheck, plan, experts);
+  const Lease lease = launch.fetch(given.cached, demand_of(plan, is_backward));
   run(LinearCall(arena, launch, rows, experts, linear));
 }
 
@@ -101,7 +107,7 @@ size_t grouped_linear_scratch_bytes(const Device& device, int64_t num_rows, int6
 
 void grouped_linear(const Device& device, ConstMatrix rows, const Plan& plan,
                     const ExpertLinear& linear, Matrix out, Scratch scratch) {
-  detail::with_call(device, rows.dtype, plan, linear, scratch,
+  detail::with_call(device, rows.dtype, plan, linear, false, scratch,
                     [&](const auto& call) { call.forward(rows, plan, out); });
 }
 
@@ -109,7 +115,7 @@ void grouped_linear_backward(const Device& device, ConstMatrix grad, ConstMatrix
                              const Plan& plan, const ExpertLinear& linear,
                              std::optional<Matrix> grad_rows, const LinearGradients& grad_linear,
                              Scratch scratch) {
-  detail::with_call(device, rows.dtype, plan, linear, scratch, [&](const auto& call) {
+  detail::with_call(device, rows.dtype, plan, linear, true, scratch, [&](const auto& call) {
     call.backward(grad, rows, plan, grad_rows, grad_linear);
   });
 }

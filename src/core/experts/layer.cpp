@@ -3,6 +3,8 @@
 #include <array>
 #include <string>
 
+#include "core/cache/cache.h"
+
 namespace tokenyard::detail {
 namespace {
 
@@ -30,33 +32,53 @@ LoRA checked_lora(const Check& check, Check::Name name, const LoRA& lora, const 
           checked_factor(check, name, "lora.b", lora.b, linear.outputs(), rank), lora.scale};
 }
 
-}  // namespace
-
-Linear checked_linear(const Check& check, Check::Name name, Check::Name bias_name,
-                      const ExpertLinear& linear, int64_t num_experts, DType dtype) {
+Linear checked_weight(const Check& check, Check::Name name, const ExpertLinear& linear,
+                      int64_t num_experts, DType dtype) {
   const ConstMatrix& weight = linear.weight;
-  check.range("the number of experts", num_experts, 1);
   const ConstMatrix dense = linear.packed ? ConstMatrix(nullptr, weight.dtype, 0, 0) : weight;
   check.floats(name, dense);
   check.dtype(name, dense, dtype);
   // A tile's last column must still have an index.
   check.range("an expert's width", greater(weight.rows, weight.cols), 0, kMaxIndex - 1024);
-  Linear checked{weight,
-                 stride_or_dense(linear.expert_stride, weight.rows, weight.stride),
-                 linear.transposed,
-                 linear.bias.value_or(ConstMatrix()),
-                 {},
-                 linear.allow_tf32};
+  Linear checked{weight, stride_or_dense(linear.expert_stride, weight.rows, weight.stride),
+                 linear.transposed};
   check.range("an expert's stride", checked.expert_stride, 0, INT64_MAX);
   if (linear.packed) {
     checked.packed = checked_packed(check, name, *linear.packed, num_experts);
     if (weight.data != nullptr || linear.transposed)
       check.fail(name, " is packed, so it must have no dense data and cannot be transposed");
-    if (dtype == DType::kFloat64)
-      check.fail(name, " is packed, so the dtype must be float16, bfloat16 or float32");
     check.shape(name, weight, checked.packed.rows, checked.packed.cols, "like its codes");
     checked.weight.stride = checked.expert_stride = 0;
   }
+  return checked;
+}
+
+Linear checked_cached(const Check& check, Check::Name name, const CachedWeight& cached,
+                      int64_t num_experts, DType dtype) {
+  Linear linear = cached.in_cache;
+  check.range("the number of experts", num_experts, cached.layer->num_experts,
+              cached.layer->num_experts);
+  if (linear.packed.is_present) linear.weight.dtype = dtype;
+  check.floats(name, {nullptr, linear.weight.dtype, 0, 0});
+  if (linear.weight.dtype != dtype) {
+    check.fail(name, " is offloaded in ", name_of(linear.weight.dtype),
+               ", so it cannot be converted to the tokens' ", name_of(dtype));
+  }
+  return linear;
+}
+
+}  // namespace
+
+Linear checked_linear(const Check& check, Check::Name name, Check::Name bias_name,
+                      const ExpertLinear& linear, int64_t num_experts, DType dtype) {
+  check.range("the number of experts", num_experts, 1);
+  Linear checked = linear.cached != nullptr
+                       ? checked_cached(check, name, *linear.cached, num_experts, dtype)
+                       : checked_weight(check, name, linear, num_experts, dtype);
+  if (checked.packed.is_present && dtype == DType::kFloat64)
+    check.fail(name, " is packed, so the dtype must be float16, bfloat16 or float32");
+  checked.bias = linear.bias.value_or(ConstMatrix());
+  checked.allows_tf32 = linear.allow_tf32;
   if (linear.lora) checked.lora = checked_lora(check, name, *linear.lora, checked);
   if (!linear.bias) return checked;
   check.dtype(bias_name, checked.bias, dtype);
@@ -66,9 +88,16 @@ Linear checked_linear(const Check& check, Check::Name name, Check::Name bias_nam
 }
 
 Layer checked_layer(const Check& check, const Experts& experts, DType dtype) {
+  const CachedWeight* cached =
+      experts.up.cached != nullptr ? experts.up.cached : experts.down.cached;
+  if (experts.down.cached != nullptr && experts.down.cached->layer != cached->layer)
+    check.fail("w_up and w_down were offloaded as different layers");
   const Layer layer{checked_linear(check, "w_up", "b_up", experts.up, experts.count, dtype),
                     checked_linear(check, "w_down", "b_down", experts.down, experts.count, dtype),
-                    static_cast<int32_t>(experts.count), experts.activation, experts.allow_fp8};
+                    static_cast<int32_t>(experts.count),
+                    experts.activation,
+                    experts.allow_fp8,
+                    cached};
   const int64_t width = check.width(layer.activation, layer.up.outputs());
   if (layer.width() != check.range("the expert width", width, 1) ||
       layer.down.outputs() != layer.hidden()) {
@@ -90,6 +119,8 @@ LinearGradients checked_gradients(const Check& check, Check::Name name, LinearGr
   const std::string own = std::string(name) + ".weight";
   if (weight && linear.packed.is_present)
     check.fail(own, " is wanted, but a packed weight is frozen");
+  if (weight && linear.entries.table != nullptr)
+    check.fail(own, " is wanted, but an offloaded weight is frozen");
   if (weight) check.result(own, *weight, like.dtype, like.rows, like.cols, "like the weight");
   if (bias)
     check.result(std::string(name) + ".bias", *bias, like.dtype, num_experts, linear.outputs(),

@@ -13,6 +13,8 @@ struct Layer {
   int32_t num_experts;
   Activation activation = {};
   bool allows_fp8 = false;
+  /// This is either weight, if it is offloaded.
+  const CachedWeight* cached = nullptr;
 
   [[nodiscard]] DType dtype() const { return up.weight.dtype; }
   [[nodiscard]] int64_t hidden() const { return up.inputs(); }

@@ -1,7 +1,8 @@
-// These are the checked arguments of quantising and dequantising.
+// These are the checked arguments of quantising, dequantising and padding.
 #pragma once
 
 #include "core/formats/packed.h"
+#include "core/gemm/linear.h"
 #include "core/gemm/schedule.h"
 
 namespace tokenyard::detail {
@@ -91,11 +92,9 @@ struct QuantizeJob {
   }
 };
 
-/// This dequantises the experts from `first` on into `out`. For a GEMM, it leaves out those without
-/// rows in the `whole` schedule, and lists the others' tiles in `part`, which numbers them from 0.
-struct DequantizeJob {
-  Packed packed;
-  Matrix out;
+/// These are the experts from `first` on. For a GEMM, a job leaves out those without rows in the
+/// `whole` schedule, and lists the others' tiles in `part`, which numbers them from 0.
+struct StagedExperts {
   int32_t first = 0;
   Schedule whole = {};
   Schedule part = {};
@@ -116,6 +115,21 @@ struct DequantizeJob {
     }
     if (thread == 0) *part.num_tiles = count;
   }
+};
+
+/// With `pads`, zeros fill up the last vector of each row of `out`.
+struct DequantizeJob {
+  Packed packed;
+  Matrix out;
+  StagedExperts experts = {};
+  bool pads = false;
+};
+
+/// This copies dense weights to aligned rows, and zeros fill up the last vector of each.
+struct PadJob {
+  Linear from;
+  Matrix out;
+  StagedExperts experts = {};
 };
 
 }  // namespace tokenyard::detail

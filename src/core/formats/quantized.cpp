@@ -82,6 +82,7 @@ Packed checked_packed(const Check& check, Check::Name name, const QuantizedWeigh
   check.input("scales", weight.scales);
   check.shape("scales", weight.scales, num_experts * packed.blocks_down,
               ceil_div(packed.cols, packed.block_cols), "one for each block of each expert");
+  packed.scale_stride = packed.zero_stride = packed.blocks_down * weight.scales.stride;
   if (weight.zeros) {
     check.dtype("zeros", *weight.zeros, DType::kByte);
     check.shape("zeros", *weight.zeros, weight.scales.rows, weight.scales.cols, "like the scales");

@@ -35,6 +35,7 @@ struct Linear {
   bool allows_tf32 = false;
   /// Its rank is 0 if there is none.
   LoRA lora = {};
+  Entries entries = {};
 
   [[nodiscard]] TOKENYARD_INLINE int64_t inputs() const {
     return transposed ? weight.rows : weight.cols;
@@ -45,8 +46,8 @@ struct Linear {
 
   /// This is one expert's weight, as it is stored.
   [[nodiscard]] TOKENYARD_INLINE ConstMatrix of(int32_t expert) const {
-    return {address_of(weight, 0, expert * expert_stride), weight.dtype, weight.rows, weight.cols,
-            weight.stride};
+    return {address_of(weight, 0, entries.of(expert) * expert_stride), weight.dtype, weight.rows,
+            weight.cols, weight.stride};
   }
 
   /// This is the same map with its packed weight's values at `data`.
@@ -57,7 +58,7 @@ struct Linear {
 
   /// The map from this one's outputs' gradients to its inputs'.
   [[nodiscard]] Linear adjoint() const {
-    return {weight, expert_stride, !transposed, {}, packed, allows_tf32};
+    return {weight, expert_stride, !transposed, {}, packed, allows_tf32, {}, entries};
   }
 };
 

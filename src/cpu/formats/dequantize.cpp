@@ -2,46 +2,48 @@
 
 #include <array>
 
-#include "cpu/runtime/convert.h"
-
 namespace tokenyard::detail::cpu {
 
 Dequantizer::Dequantizer(const Isa& isa, const Packed& packed, int64_t expert)
     : isa_(isa), packed_(packed), expert_(expert) {
   const DType dtype = packed.scales.dtype;
-  const int64_t first = packed.first_scale(expert);
   args_ = {.codes = packed.codes_of(expert, 0),
            .stride = packed.codes.stride,
-           .scales = static_cast<const uint8_t*>(address_of(packed.scales, 0, first)),
-           .zeros = packed.zeros != nullptr ? packed.zeros + first : nullptr,
-           .row_scales = packed.row_scales != nullptr
-                             ? packed.row_scales + expert * packed.row_scale_stride
-                             : nullptr,
+           .scales = static_cast<const uint8_t*>(packed.scales_of(expert)),
+           .zeros = packed.zeros_of(expert),
+           .row_scales = packed.row_scales_of(expert),
            .scale_stride = packed.scales.stride,
            .widener = {dtype == DType::kByte
                            ? isa.kernels->byte_scales.of[static_cast<int>(packed.format)]
                            : isa.rows(dtype).to_floats,
                        static_cast<int>(size_of(dtype))},
-           .row_shift = packed.row_shift,
-           .col_shift = packed.col_shift};
+           .block_rows = packed.block_rows,
+           .block_cols = packed.block_cols};
+}
+
+int32_t Dequantizer::quick_cols() const {
+  const bool has_two_scales =
+      Formats::kInfos.at(static_cast<size_t>(packed_.format)).has_two_scales_per_run();
+  const bool suits_runs =
+      has_two_scales ? packed_.block_cols == kRun / 2
+                     : packed_.block_cols % kRun == 0 || packed_.block_cols >= packed_.cols;
+  return suits_runs ? packed_.cols / kRun * kRun : 0;
 }
 
 void Dequantizer::dequantize(int32_t row, int32_t col, int count, DType dtype, void* out) const {
   constexpr int kStep = simd::PackedArgs::kMostColumns;
-  const bool has_whole_runs = packed_.is_regular && (col | count) % kRun == 0;
-  for (int done = 0; done < count; done += kStep) {
-    const int size = lesser(count - done, kStep);
+  const auto format = static_cast<int>(packed_.format);
+  const int quick = col % kRun == 0 && quick_cols() > 0 ? count / kRun * kRun : 0;
+  for (int done = 0, size = 0; done < count; done += size) {
+    size = lesser((done < quick ? quick : count) - done, kStep);
     void* to = static_cast<char*>(out) + done * size_of(dtype);
-    if (has_whole_runs) {
-      isa_.products(dtype).dequantize.of[static_cast<int>(packed_.format)](args_, row, col + done,
-                                                                           size, to);
-      continue;
+    if (done < quick) {
+      isa_.products(dtype).dequantize.of[format](args_, row, col + done, size, to);
+    } else {
+      std::array<float, kStep + simd::kMostLanes> values;
+      isa_.kernels->dequantize_any.of[format](args_, row, col + done, size, values.data());
+      isa_.rows(dtype).from_floats(values.data(), to, size);
     }
-    std::array<float, kStep> values;
-    packed_.dequantize(
-        expert_, row, col + done, size, [](auto value) { return widen(value); },
-        [&](int i, float value) { values[i] = value; });
-    isa_.rows(dtype).from_floats(values.data(), to, size);
   }
 }
 

@@ -15,7 +15,8 @@ class Dequantizer {
   /// This gives some values of one row, rounded to `dtype`, which is not float64.
   void dequantize(int32_t row, int32_t col, int count, DType dtype, void* out) const;
 
-  /// The weight must be regular.
+  /// So many of the first columns are whole runs, with their scales as the format expects them.
+  [[nodiscard]] int32_t quick_cols() const;
   [[nodiscard]] const simd::PackedArgs& args() const { return args_; }
 
  private:

@@ -69,11 +69,11 @@ void backend::quantize(const Cpu& device, const QuantizeJob& job) {
 void backend::dequantize(const Cpu& device, const DequantizeJob& job) {
   const Packed& packed = job.packed;
   const Matrix& out = job.out;
-  job.list_tiles(0, 1);
+  job.experts.list_tiles(0, 1);
   const cpu::Isa& isa = cpu::isa();
   cpu::for_each(device, out.rows, out.cols, [&](int64_t row) {
-    const int64_t expert = job.first + row / packed.rows;
-    if (job.skips(expert)) return;
+    const int64_t expert = job.experts.first + row / packed.rows;
+    if (job.experts.skips(expert)) return;
     const cpu::Dequantizer dequantizer(isa, packed, expert);
     std::array<float, 1024> values;
     for (int32_t col = 0; col < packed.cols; col += values.size()) {

@@ -115,10 +115,9 @@ class TileMultiplier {
   /// This fills `count` places of the tile, bias included.
   void multiply(const SlotGroup& group, const GatedTile& tile, int place, int count) {
     const int64_t output = tile.output(place);
-    const int64_t offset = group.expert * job_.linear.expert_stride +
-                           output * (job_.linear.transposed ? 1 : job_.linear.weight.stride);
+    const int64_t offset = output * (job_.linear.transposed ? 1 : job_.linear.weight.stride);
     const bool is_packed = job_.linear.packed.is_present;
-    simd::StreamArgs args{is_packed ? nullptr : address_of(job_.linear.weight, 0, offset),
+    simd::StreamArgs args{is_packed ? nullptr : address_of(job_.linear.of(group.expert), 0, offset),
                           job_.linear.weight.stride,
                           count,
                           job_.in.cols,
@@ -153,22 +152,24 @@ class TileMultiplier {
   void multiply_packed(const simd::StreamArgs& args, const Dequantizer& dequantizer,
                        int32_t first_output) const {
     const Packed& packed = job_.linear.packed;
-    if (!packed.is_regular) return multiply_irregular(args, dequantizer, first_output);
+    simd::StreamArgs quick = args;
+    quick.size_k = dequantizer.quick_cols();
     const simd::Widener inputs{kernels_.to_floats, static_cast<int>(size_of(job_.in.dtype))};
     isa_.kernels->stream_packed.of[static_cast<int>(packed.format)](dequantizer.args(),
-                                                                    first_output, inputs, args);
+                                                                    first_output, inputs, quick);
+    add_other_columns(args, dequantizer, first_output);
   }
 
   /// This dequantises a few rows at a time into L1, and multiplies them there.
-  void multiply_irregular(const simd::StreamArgs& whole, const Dequantizer& dequantizer,
-                          int32_t first_output) const {
+  void add_other_columns(const simd::StreamArgs& whole, const Dequantizer& dequantizer,
+                         int32_t first_output) const {
     constexpr int kRows = 4;
     constexpr int kTileK = 512;
     alignas(64) float weights[kRows][kTileK];
     alignas(64) float inputs[kGroupSlots][kTileK];
     float accumulators[kGroupSlots][kRows];
     simd::StreamArgs part{weights, kTileK, 0, 0, whole.count, {}, {}};
-    for (int32_t col = 0; col < whole.size_k; col += kTileK) {
+    for (int32_t col = dequantizer.quick_cols(); col < whole.size_k; col += kTileK) {
       part.size_k = lesser<int64_t>(whole.size_k - col, kTileK);
       for (int i = 0; i < whole.count; ++i) {
         kernels_.to_floats(static_cast<const char*>(whole.in[i]) + col * size_of(job_.in.dtype),
@@ -184,8 +185,7 @@ class TileMultiplier {
         }
         isa_.products(DType::kFloat32).stream(part);
         for (int i = 0; i < whole.count; ++i) {
-          for (int r = 0; r < part.outputs; ++r)
-            whole.out[i][first + r] = accumulators[i][r] + (col > 0 ? whole.out[i][first + r] : 0);
+          for (int r = 0; r < part.outputs; ++r) whole.out[i][first + r] += accumulators[i][r];
         }
       }
     }

@@ -191,9 +191,13 @@ class RowScales {
  public:
   static constexpr int kMost = PackedArgs::kMostColumns / (kRun / 2);
 
+  static int64_t first_of(const PackedArgs& weight, int64_t row) {
+    return (weight.block_rows > 1 ? row / weight.block_rows : row) * weight.scale_stride;
+  }
+
   /// The columns lie in the blocks from `first_block` on, which the other functions number from 0.
   void read(const PackedArgs& weight, int row, int first_block, int blocks) {
-    const int64_t index = (row >> weight.row_shift) * weight.scale_stride + first_block;
+    const int64_t index = first_of(weight, row) + first_block;
     weight.widener.to_floats(weight.scales + index * weight.widener.bytes, factors_, blocks);
     for (int i = 0; weight.row_scales != nullptr && i < blocks; i += kLanes)
       store(factors_ + i, load<Floats>(factors_ + i) * weight.row_scales[row]);
@@ -215,6 +219,24 @@ class RowScales {
 
   alignas(kCacheLine) float factors_[kMost];
   const uint8_t* zeros_;
+};
+
+/// This gives the first block of each run from `col` on, and numbers that of `col` as 0.
+class BlockOfRun {
+ public:
+  BlockOfRun(const PackedArgs& weight, int col)
+      : size_(weight.block_cols), left_(size_ - col % size_) {}
+
+  int next() {
+    const int own = block_;
+    for (left_ -= kRun; left_ <= 0; left_ += size_) ++block_;
+    return own;
+  }
+
+ private:
+  int size_;
+  int left_;
+  int block_ = 0;
 };
 
 /// This dequantises one run of a row, whose first scale is that of `block`.
@@ -264,14 +286,14 @@ struct ExactWriter {
 
 template <class Own, class Writer>
 void dequantize(const PackedArgs& weight, int row, int col, int count, void* values) {
-  const int shift = weight.col_shift;
-  const int first_block = col >> shift;
+  const int first_block = col / weight.block_cols;
   RowScales scales;
-  scales.read(weight, row, first_block, ((col + count - 1) >> shift) - first_block + 1);
+  scales.read(weight, row, first_block, (col + count - 1) / weight.block_cols - first_block + 1);
+  BlockOfRun blocks(weight, col);
   const uint8_t* codes = weight.codes + row * weight.stride + col / Own::Code::kPerByte;
   auto* out = static_cast<typename Writer::Element*>(values);
   for (const int end = col + count; col < end; col += kRun, codes += Own::Code::kRunBytes) {
-    const int block = (col >> shift) - first_block;
+    const int block = blocks.next();
     const float factor = scales.factor(block);
     const Own format(scales, block);
 #pragma GCC unroll 4
@@ -286,6 +308,48 @@ void dequantize(const PackedArgs& weight, int row, int col, int count, void* val
       };
       Writer::write(out, scaled(first), scaled(second));
     }
+  }
+}
+
+/// This writes the values of some runs before they are scaled. It reads only `bytes` of codes.
+template <class Code>
+void widen_codes(const uint8_t* codes, int bytes, float* out) {
+  const Codes<Code> format(1, 0);
+  constexpr int kStep = 2 * kLanes / Code::kPerByte;
+  for (int done = 0; done < bytes; done += kStep, out += 2 * kLanes) {
+    uint8_t rest[kBytes];
+    if (bytes - done < kStep) store(rest, load_some(codes + done, bytes - done));
+    Floats first;
+    Floats second;
+    format.dequantize(bytes - done < kStep ? rest : codes + done, first, second);
+    if constexpr (Code::kPerByte == 2) zip(first, second);
+    store(out, first * format.kGain);
+    store(out + kLanes, second * format.kGain);
+  }
+}
+
+/// This serves any columns and blocks. A block's last vector runs over, and the next overwrites it.
+template <class Format>
+void dequantize_any(const PackedArgs& weight, int row, int col, int count, float* out) {
+  using Code = typename Format::Code;
+  float codes[PackedArgs::kMostColumns + 4 * kLanes];
+  const int skipped = col % Code::kPerByte;
+  widen_codes<Code>(weight.codes + row * weight.stride + col / Code::kPerByte,
+                    multiples(skipped + count, Code::kPerByte), codes);
+  const int size = weight.block_cols;
+  const int first_block = col / size;
+  const int blocks = (col + count - 1) / size - first_block + 1;
+  RowScales scales;
+  for (int block = 0, done = 0; block < blocks; ++block) {
+    const int own = block % RowScales::kMost;
+    if (own == 0)
+      scales.read(weight, row, first_block + block, smaller(blocks - block, RowScales::kMost));
+    const float factor = scales.factor(own);
+    const auto zero = static_cast<float>(Format::kInfo.has_zeros ? scales.zero(own) : 0);
+    const int end = done + smaller(block == 0 ? size - col % size : size, count - done);
+    for (; done < end; done += kLanes)
+      store(out + done, (load<Floats>(codes + skipped + done) - zero) * factor);
+    done = end;
   }
 }
 

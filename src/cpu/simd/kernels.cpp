@@ -52,6 +52,7 @@ constexpr Kernels kKernels{
     .top_k = top_k,
     .byte_scales =
         by_format(Formats{}, []<class F>(F) { return kWidenBytes<typename F::ByteScale>; }),
+    .dequantize_any = by_format(Formats{}, []<class F>(F) { return &dequantize_any<F>; }),
     .stream_packed = by_format(Formats{}, []<class F>(F) { return &stream_packed<RunOf<F>>; }),
     .activate = activate,
     .activate_backward = activate_backward,

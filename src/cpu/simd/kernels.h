@@ -69,7 +69,10 @@ struct Kernels {
 
   /// An entry is null for a format whose scales are never bytes.
   ByFormat<ToFloats> byte_scales;
-  /// This is ProductKernels::stream for the rows from `first_row` on, for each WeightFormat.
+  /// This dequantises any columns of a row. It may write kMostLanes more values.
+  ByFormat<void (*)(const PackedArgs& weight, int row, int col, int count, float* out)>
+      dequantize_any;
+  /// This is ProductKernels::stream for the rows from `first_row` on, and for whole runs.
   ByFormat<void (*)(const PackedArgs& weight, int first_row, const Widener& inputs,
                     const StreamArgs& args)>
       stream_packed;

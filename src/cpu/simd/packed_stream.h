@@ -15,6 +15,9 @@ struct WideInputs {
   int count;
   int col;
   int size_k;
+  int first_block;
+  int blocks;
+  uint8_t block_of_run[PackedArgs::kMostColumns / kRun];
 };
 
 /// The row that is fetched lies this far ahead of the one that is multiplied.
@@ -28,15 +31,13 @@ void stream_packed_rows(const PackedArgs& weight, int row, const WideInputs& in,
       return stream_packed_rows<Codes, kRows, kInputs - 1>(weight, row, in, place);
   }
   constexpr int kRunBytes = Codes::Code::kRunBytes;
-  const int shift = weight.col_shift;
-  const int first_block = in.col >> shift;
-  const int blocks = ((in.col + in.size_k - 1) >> shift) - first_block + 1;
+  const int first_block = in.first_block;
+  const int blocks = in.blocks;
   RowScales scales[kRows];
   for (int r = 0; r < kRows; ++r) scales[r].read(weight, row + r, first_block, blocks);
   const int64_t stride = weight.stride;
   const uint8_t* codes = weight.codes + row * stride + in.col / kRun * kRunBytes;
-  const int64_t scale_ahead =
-      ((int64_t{row} + kRowsAhead) >> weight.row_shift) * weight.scale_stride + first_block;
+  const int64_t scale_ahead = RowScales::first_of(weight, int64_t{row} + kRowsAhead) + first_block;
   for (int64_t i = 0; i < kRows * blocks; i += kCacheLine / 2) {
     prefetch(weight.scales, (scale_ahead + i) * weight.widener.bytes);
     if (weight.zeros != nullptr) prefetch(weight.zeros, scale_ahead + i);
@@ -44,8 +45,7 @@ void stream_packed_rows(const PackedArgs& weight, int row, const WideInputs& in,
 
   constexpr int kSums = kRows * kInputs;
   const auto add_run = [&](Floats* accumulators, int64_t run) __attribute__((always_inline)) {
-    // A call starts at a multiple of kMostColumns, so it starts a block or lies within one.
-    const int64_t block = run * kRun >> shift;
+    const int64_t block = in.block_of_run[run];
     for (int line = 0; line < kRows * kRunBytes; line += kCacheLine)
       prefetch(codes, kRowsAhead * stride + run * kRows * kRunBytes + line);
 #pragma GCC unroll 4
@@ -73,8 +73,7 @@ void stream_packed_rows(const PackedArgs& weight, int row, const WideInputs& in,
   } else {
     for (int64_t block = 0, run = 0; block < blocks; ++block) {
       Floats own[kSums] = {};
-      for (const int64_t end = smaller(((block + 1) << shift) / kRun, runs); run < end; ++run)
-        add_run(own, run);
+      for (; run < runs && in.block_of_run[run] == block; ++run) add_run(own, run);
 #pragma GCC unroll 16
       for (int i = 0; i < kSums; ++i)
         accumulators[i] =
@@ -111,6 +110,10 @@ void stream_packed(const PackedArgs& weight, int first_row, const Widener& input
     }
     for (in.col = 0; in.col < args.size_k; in.col += in.size_k) {
       in.size_k = smaller(static_cast<int>(args.size_k - in.col), PackedArgs::kMostColumns);
+      in.first_block = in.col / weight.block_cols;
+      in.blocks = (in.col + in.size_k - 1) / weight.block_cols - in.first_block + 1;
+      BlockOfRun blocks(weight, in.col);
+      for (int run = 0; run < in.size_k / kRun; ++run) in.block_of_run[run] = blocks.next();
       for (int i = 0; i < in.count; ++i) {
         inputs.to_floats(
             static_cast<const char*>(args.in[input + i]) + int64_t{in.col} * inputs.bytes,

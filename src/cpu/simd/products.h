@@ -44,7 +44,7 @@ struct StreamArgs {
   float* out[kMostInputs];
 };
 
-/// This is one expert of a regular packed weight, as core/formats/packed.h describes it.
+/// This is one expert of a packed weight, as core/formats/packed.h describes it.
 struct PackedArgs {
   /// A call dequantises at most so many columns.
   static constexpr int kMostColumns = 4096;
@@ -57,8 +57,8 @@ struct PackedArgs {
   const float* row_scales;
   int64_t scale_stride;
   Widener widener;  // This widens the scales.
-  int row_shift;
-  int col_shift;
+  int block_rows;
+  int block_cols;
 };
 
 /// These are some bytes of each of some rows.
@@ -114,7 +114,8 @@ struct ProductKernels {
   /// These are for [out, in] and for [in, out] weights.
   void (*stream)(const StreamArgs& args) = nullptr;
   void (*stream_transposed)(const StreamArgs& args) = nullptr;
-  /// This writes whole runs of a row, as values of this type, for each WeightFormat.
+  /// This writes whole runs of a row that have their scales as the format expects, as values of
+  /// this type, for each WeightFormat.
   ByFormat<void (*)(const PackedArgs& weight, int row, int col, int count, void* out)> dequantize =
       {};
 };

@@ -31,8 +31,8 @@ struct Position {
 /// Block 0 also lists the tiles. This returns whether the block has values to write.
 __device__ bool begin(const DequantizeJob& job, const Position& at) {
   await_inputs();
-  if (blockIdx.x == 0) job.list_tiles(static_cast<int32_t>(threadIdx.x), kThreads);
-  return !job.skips(job.first + at.place);
+  if (blockIdx.x == 0) job.experts.list_tiles(static_cast<int32_t>(threadIdx.x), kThreads);
+  return !job.experts.skips(job.experts.first + at.place);
 }
 
 /// This serves any shape, block and dtype.
@@ -42,9 +42,11 @@ __global__ void __launch_bounds__(kThreads)
   const Position at(packed, blocks_per_expert, 1);
   if (!begin(job, at) || at.row >= packed.rows) return;
   const int64_t row = int64_t{at.place} * packed.rows + at.row;
-  packed.dequantize(job.first + at.place, at.row, at.col, lesser(packed.cols - at.col, kColumns),
-                    Widen{},
+  packed.dequantize(job.experts.first + at.place, at.row, at.col,
+                    lesser(packed.cols - at.col, kColumns), Widen{},
                     [&](int i, float value) { set_float(job.out, row, at.col + i, value); });
+  const int64_t end = job.pads ? lesser<int64_t>(at.col + kColumns, job.out.stride) : 0;
+  for (int64_t col = packed.cols; col < end; ++col) set_float(job.out, row, col, 0.F);
 }
 
 /// A lane writes one vector in each of several rows, so a warp's stores are whole lines.
@@ -54,7 +56,7 @@ __global__ void __launch_bounds__(kThreads)
   const Packed& packed = job.packed;
   const Position at(packed, blocks_per_expert, kRegularRows);
   if (!begin(job, at)) return;
-  const int32_t expert = job.first + at.place;
+  const int32_t expert = job.experts.first + at.place;
 
   // The vector stands at the head of a run, whose other values are never computed.
   RunCodes<Format> codes[kRegularRows];

@@ -16,8 +16,8 @@ struct ExpertScales {
   ExpertScales() = default;
 
   __device__ ExpertScales(const Packed& packed, int32_t expert)
-      : scales(address_of(packed.scales, 0, packed.first_scale(expert))),
-        zeros(packed.zeros != nullptr ? packed.zeros + packed.first_scale(expert) : nullptr),
+      : scales(packed.scales_of(expert)),
+        zeros(packed.zeros_of(expert)),
         dtype(packed.scales.dtype) {}
 
   // A scale's place is the sum of these two. Beyond the weight they give its last row or column.

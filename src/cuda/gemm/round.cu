@@ -38,8 +38,8 @@ class Share {
     const Packed& packed = job.linear.packed;
     const auto own = static_cast<int32_t>(threadIdx.x);
     const int32_t row = first_col + own % kRoundedBlock + own / kRoundedBlock * across();
-    const int64_t index = packed.first_scale(segment.expert) + ExpertScales::of_row(packed, row);
-    folded()[own] = packed.scale_at<Fp8>(index, Widen{}).factor;
+    const int64_t index = ExpertScales::of_row(packed, row);
+    folded()[own] = packed.scale_at<Fp8>(segment.expert, index, Widen{}).factor;
     __syncthreads();
   }
 

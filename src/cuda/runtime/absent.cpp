@@ -45,6 +45,10 @@ void backend::zero_padding(const Cuda&, const RowMap&, const Matrix&) { refuse()
 void backend::stream(const Cuda&, const StreamJob&, Kernel) { refuse(); }
 void backend::quantize(const Cuda&, const QuantizeJob&) { refuse(); }
 void backend::dequantize(const Cuda&, const DequantizeJob&) { refuse(); }
+void backend::pad(const Cuda&, const PadJob&) { refuse(); }
+std::unique_ptr<Link> backend::open_link(const Cuda&) { refuse(); }
+void backend::place(const Cuda&, const PlaceJob&) { refuse(); }
+void backend::fetch(const Cuda&, const FetchJob&) { refuse(); }
 size_t backend::cumsum_bytes(const Cuda&, int64_t, int64_t) { refuse(); }
 void backend::cumsum(const Cuda&, const CumsumJob&, Arena) { refuse(); }
 void backend::plan_from_destinations(const Cuda&, const DestinationsJob&) { refuse(); }

@@ -161,7 +161,7 @@ TEST(Choice, AGemmFollowsFromItsOperandsAndNotFromItsRows) {
 
 TEST(Choice, WeightsAreDequantisedFirstOnlyWhereNoKernelReadsThemQuickly) {
   const auto at_a_time = [](const Layer& layer, int64_t rows_per_expert, const Machine& machine) {
-    return for_slots(layer, rows_per_expert * layer.num_experts, machine).up.dequantized_experts;
+    return for_slots(layer, rows_per_expert * layer.num_experts, machine).up.staged_experts;
   };
   EXPECT_EQ(at_a_time(packed_layer(), 767, kAmpere), 0);
   EXPECT_EQ(at_a_time(packed_layer(), 768, kAmpere), 24);

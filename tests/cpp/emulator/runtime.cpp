@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "core/backend.h"
 #include "core/device_info.h"
 
 // Null unless AddressSanitizer is linked.
@@ -158,6 +159,10 @@ void run_grid(int64_t blocks, int threads, bool reversed, const std::function<vo
 tokenyard::detail::DeviceInfo tokenyard::detail::device_info() {
   return {
       .capability = 86, .multiprocessors = 84, .shared_bytes = 99 << 10, .runs_sm90_gemms = false};
+}
+
+std::unique_ptr<tokenyard::detail::Link> tokenyard::detail::backend::open_link(const Cuda&) {
+  return std::make_unique<Link>();
 }
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): CUDA's names

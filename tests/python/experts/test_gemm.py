@@ -11,7 +11,13 @@ import torch
 from torch.utils import checkpoint
 
 import tokenyard as ty
-from helpers import ROOT, assert_all_equal, assert_layer_close, random_ids
+from helpers import (
+    ROOT,
+    assert_all_equal,
+    assert_layer_close,
+    assert_matches,
+    random_ids,
+)
 from test_layer import assert_right, layer, problem
 from tokenyard import reference
 
@@ -89,6 +95,19 @@ def test_with_a_plan_a_token_has_the_same_bits_in_any_batch_and_mode(device, dty
     trained = run(700)
     with torch.no_grad():
         assert all(torch.equal(run(count), trained[:count]) for count in (1, 40, 700))
+
+
+@pytest.mark.gpu
+@pytest.mark.each_gemm
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("hidden", "width"), [(1021, 520), (1024, 515), (1023, 516), (75, 3)])
+def test_rows_that_are_no_multiple_of_16_bytes_are_padded(gpu, dtype, hidden, width):
+    ids, (*tensors, _) = problem(300, dtype, hidden, width)
+    if dtype == torch.bfloat16:
+        assert "pad the rows" in ty.explain(tensors[0], ids, *tensors[1:4])
+    flipped = [t.mT.contiguous().mT if t.dim() == 3 else t for t in tensors]
+    for each in tensors, flipped:
+        assert_matches(layer(ty, ids), layer(ty.reference, ids), *each, compare=assert_layer_close)
 
 
 def test_the_thread_count_changes_no_bit():

@@ -89,6 +89,30 @@ def test_the_kernels_decode_every_code_as_dequantize_does(device, format, dtype)
         assert torch.equal(y.T, weight.dequantize(dtype)[0])
 
 
+@pytest.mark.parametrize(
+    ("format", "block"),
+    [
+        *((format, None) for format in FORMATS),
+        *(("int4", block) for block in [(1, 96), (3, 16), (1, 2), (5, 14), (2, 5000)]),
+        *(("fp8", block) for block in [(3, 96), (1, 16), (5, 7)]),
+        ("int8", (1, 1)),
+    ],
+)
+def test_odd_rows_and_blocks_have_their_exact_values(device, format, block):
+    for hidden, width in (4222, 34), (94, 158):
+        shapes = (2, 2 * width, hidden), (2, hidden, width)
+        packed = [ty.quantize(torch.randn(s) / s[2] ** 0.5, format, block=block) for s in shapes]
+        dense = [reference.dequantize(weight, torch.float32) for weight in packed]
+        assert_all_equal([weight.dequantize(torch.float32) for weight in packed], dense)
+        for tokens in 3, 40:
+            x, routing = (
+                torch.randn(tokens, hidden),
+                (random_ids(tokens, 2, 1), torch.rand(tokens, 1)),
+            )
+            expected = reference.expert_mlp(x.double(), *routing, *(w.double() for w in dense))
+            assert_layer_close(ty.expert_mlp(x, *routing, *packed), expected)
+
+
 @pytest.mark.parametrize("tokens", [1, 300])
 def test_gates_and_ups_keep_their_own_scales(device, tokens):
     w_up = QuantizedWeight(

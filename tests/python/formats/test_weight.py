@@ -155,7 +155,7 @@ def test_sharing_and_assigning_data_reach_its_parts():
     assert module.share_memory()[0].is_shared() and module[0].zeros.is_shared()
     module[0].data = other
     assert torch.equal(module[0].dequantize(), other.dequantize())
-    with pytest.raises(TypeError, match="plain tensor's data"):
+    with pytest.raises(TypeError, match="another kind of tensor's data"):
         weight.data = other.dequantize()
 
 

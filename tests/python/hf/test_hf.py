@@ -53,7 +53,7 @@ def test_an_unknown_option_runs_the_models_own_code_with_one_warning(monkeypatch
     monkeypatch.setattr(moe, "use_experts_implementation", newer)
     monkeypatch.setattr(_forward, "_warned_of", set())
     ours, eager = (tiny_models.build("mixtral", backend) for backend in ("tokenyard", "eager"))
-    with mock.patch.object(_forward, "expert_mlp", wraps=_forward.expert_mlp) as spy:
+    with mock.patch.object(_forward, "run", wraps=_forward.run) as spy:
         for module in tiny_models.experts_modules(ours):
             module.is_doubled = True
         with pytest.warns(UserWarning, match="is_doubled=True of MixtralExperts") as caught:

@@ -271,8 +271,7 @@ def test_allow_fp8_reaches_every_block_until_it_is_changed(tmp_path, monkeypatch
     publish(tmp_path, FP8, block_fp8)
     model, seen = load(tmp_path / "packed", allow_fp8=True), []
     monkeypatch.setattr(
-        "tokenyard.hf._forward.expert_mlp",
-        lambda x, *_, allow_fp8, **rest: seen.append(allow_fp8) or x,
+        "tokenyard.hf._forward.run", lambda layer: seen.append(layer.allow_fp8) or layer.x
     )
     for value in None, False:
         ty.hf.patch(model, allow_fp8=value)

@@ -97,7 +97,7 @@ def test_experts_in_modules_to_save_train_in_full_unless_they_are_packed(tmp_pat
         target_parameters=None, target_modules=["q_proj"], modules_to_save=["experts"]
     )
     ours, theirs = pair("qwen3_moe", saving)
-    with mock.patch.object(_forward, "expert_mlp", wraps=ty.expert_mlp) as fused:
+    with mock.patch.object(_forward, "run", wraps=_forward.run) as fused:
         assert_agree(ours, theirs)
     assert fused.called
     dense_model().save_pretrained(tmp_path)

@@ -94,7 +94,8 @@ inline Maps maps_of(const GemmJob& job) {
   constexpr BoxShape kSubtile{kSubtileRows};
   const bool reads_pre = job.epilogue == Epilogue::kActivateBackward;
   return {.rows = map_of(job.epilogue == Epilogue::kLinear ? job.rows : ConstMatrix()),
-          .b = map_of(job.linear.weight, {}, experts, job.linear.expert_stride),
+          .b = map_of(job.linear.weight, {}, job.linear.entries.count(experts),
+                      job.linear.expert_stride),
           .low_rows = map_of(job.low_rows),
           .low_b = map_of(job.low_linear.weight, {}, experts, job.low_linear.expert_stride),
           .out = map_of(job.out, kSubtile),

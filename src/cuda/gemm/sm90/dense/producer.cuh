@@ -124,9 +124,9 @@ class Producer {
     }
     ScaleFeeder scales = kIsFp8 ? ScaleFeeder(job_, tile, output) : ScaleFeeder();
     const T* column = row_of<T>(job_.rows, 0) + col;
-    const auto box_of_b = [&](int32_t first_k) {
-      return kMnMajorB ? Coordinates{output, first_k, tile.expert}
-                       : Coordinates{first_k, output, tile.expert};
+    const int32_t entry = uniform(job_.linear.entries.of(tile.expert));
+    const auto box_of_b = [&](int32_t first_k, int32_t part) {
+      return kMnMajorB ? Coordinates{output, first_k, part} : Coordinates{first_k, output, part};
     };
     // The warps that have no box of B to ask for in a pair take those of A.
     const auto load_a = [&](const CUtensorMap& map, int32_t first_k) {
@@ -140,7 +140,7 @@ class Producer {
 #pragma unroll 1
     for (int32_t first_k = 0; first_k < job_.size_k(); first_k += kBox, column += kBox) {
       begin_step();
-      load_b(maps_.b, box_of_b(first_k));
+      load_b(maps_.b, box_of_b(first_k, entry));
       if (!kGathers) load_a(maps_.rows, first_k);
 #pragma unroll
       for (int i = 0; kGathers && i < kGathered; ++i) {
@@ -154,7 +154,7 @@ class Producer {
 #pragma unroll 1
     for (int32_t first_k = 0; first_k < job_.low_size_k(); first_k += kBox) {
       begin_step();
-      load_b(maps_.low_b, box_of_b(first_k));
+      load_b(maps_.low_b, box_of_b(first_k, tile.expert));
       load_a(maps_.low_rows, first_k);
       end_stage(kBytesOfB + boxes_of_a * kBoxBytes);
     }

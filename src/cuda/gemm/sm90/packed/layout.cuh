@@ -179,7 +179,8 @@ Maps maps_of(const GemmJob& job) {
   const Packed& packed = job.linear.packed;
   return {
       map_of(job.gathers ? ConstMatrix() : job.rows, {kRowsOfTokenBox}),
-      map_of(packed.codes, box(C::kCodeBoxBytes, C::kCodeRowBytes), experts, packed.expert_stride),
+      map_of(packed.codes, box(C::kCodeBoxBytes, C::kCodeRowBytes), packed.entries.count(experts),
+             packed.expert_stride),
       map_of(job.low_linear.weight, box(kLowBoxBytes, C::kIsAdjoint ? kRowBytes : 2 * kLowStageK),
              experts, job.low_linear.expert_stride)};
 }

@@ -57,10 +57,11 @@ class Producer {
     constexpr int kPerByte = C::Format::kPerByte;
     constexpr int kBoxRows = C::kCodeBoxBytes / C::kCodeRowBytes;
     constexpr int kBoxesAlongK = kStageK / kBoxRows;
+    const int32_t entry = uniform(job_.linear.entries.of(tile.expert));
     Coordinates box = C::kIsAdjoint
                           ? Coordinates{tile.col / kPerByte + warp_ / kBoxesAlongK * kRowBytes,
-                                        warp_ % kBoxesAlongK * kBoxRows, tile.expert}
-                          : Coordinates{0, launch_.outputs.at(tile, 0, warp_), tile.expert};
+                                        warp_ % kBoxesAlongK * kBoxRows, entry}
+                          : Coordinates{0, launch_.outputs.at(tile, 0, warp_), entry};
     const int32_t size_k = job_.size_k();
     const int32_t first_row = tile.begin + warp_ * kRowsOfTokenBox;
     const bool loads_tokens = !job_.gathers && first_row < tile.end;

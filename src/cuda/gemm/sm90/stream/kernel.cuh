@@ -91,7 +91,8 @@ void launch_wide_teams(const Cuda& device, StreamJob job) {
   const Launch arguments{job, static_cast<uint32_t>(tiles), static_cast<uint32_t>(pieces),
                          static_cast<int32_t>(ceil_div(packed.cols, kStageK))};
   const BoxShape box{kOutputs / 2, Stage<Format>::kRowCodeBytes, 1, false};
-  const CUtensorMap codes = map_of(packed.codes, box, job.num_experts, packed.expert_stride);
+  const CUtensorMap codes =
+      map_of(packed.codes, box, packed.entries.count(job.num_experts), packed.expert_stride);
   launch<wide_team_kernel<T, Format>>(
       device, lesser<int64_t>(pieces, device_info().multiprocessors),
       {kBlockThreads, Stage<Format>::kSharedBytes}, codes, arguments);

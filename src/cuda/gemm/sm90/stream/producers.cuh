@@ -44,6 +44,7 @@ class Leader {
       if (!job_.is_first && slots[i] >= 0)
         weights[i].load(job_.weights, slots[i] / k, slots[i] % k);
     }
+    const int32_t entry = uniform(job_.linear.entries.of(piece.expert));
     uint32_t claimed = 0;
     Piece next{};
 #pragma unroll 1
@@ -56,7 +57,7 @@ class Leader {
         ticket.sources[lane() + i * kWarp] = sources[i];
         if (!elect()) continue;
         load_box(stage_.codes() + i * stage_.kCodeBytes / 2, codes_,
-                 {step * stage_.kRowCodeBytes, rows[i], piece.expert}, stage_.full());
+                 {step * stage_.kRowCodeBytes, rows[i], entry}, stage_.full());
       }
       if (lane() == 0) ticket.count = piece.count, ticket.team = piece.team, ticket.step = step;
       stage_.has_ticket().arrive();
@@ -82,18 +83,18 @@ class Leader {
   /// This asks L2 for all scales and zeros of half a piece.
   __device__ __forceinline__ void prefetch_scales(int32_t expert, int32_t first_row) const {
     const Packed& packed = job_.linear.packed;
+    const ExpertScales own(packed, expert);
     const int32_t end_row = first_row + lesser(kOutputs / 2, packed.rows - first_row);
     const auto size = static_cast<int32_t>(size_of(packed.scales.dtype));
 #pragma unroll 1
     for (int32_t row = first_row + lane(); row < end_row;
          row += greater(kWarp, packed.block_rows)) {
-      const int64_t start = packed.first_scale(expert) + ExpertScales::of_row(packed, row);
-      if (packed.row_scales != nullptr)
-        prefetch_to_l2(packed.row_scales + expert * packed.row_scale_stride + row);
+      const int64_t start = ExpertScales::of_row(packed, row);
+      if (packed.row_scales != nullptr) prefetch_to_l2(packed.row_scales_of(expert) + row);
 #pragma unroll 1
       for (int32_t col = 0; col < packed.scales.cols; col += kSectorBytes / size) {
-        prefetch_to_l2(row_of<char>(packed.scales, 0) + (start + col) * size);
-        if (packed.zeros != nullptr) prefetch_to_l2(packed.zeros + start + col);
+        prefetch_to_l2(static_cast<const char*>(own.scales) + (start + col) * size);
+        if (own.zeros != nullptr) prefetch_to_l2(own.zeros + start + col);
       }
     }
   }

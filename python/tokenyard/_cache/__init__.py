@@ -1,0 +1,1 @@
+"""This package keeps experts in host memory, behind a cache on the device."""
