@@ -29,10 +29,10 @@ struct RouteOptions {
   std::optional<ConstMatrix> expert_ids = std::nullopt;
 };
 
-/// This writes float32 `weights` and int32 `expert_ids`, both [T, k], best first. Experts rank by
-/// score plus bias, or by logit if there is neither bias nor groups. Ties go to the lower id and
-/// NaN ranks last, so chosen ids are always valid and distinct. E is at most 4,096, and k at most
-/// 64.
+/// This writes float `weights` and int32 or int64 `expert_ids`, both [T, k], best first. Experts
+/// rank by score plus bias, or by logit if there is neither bias nor groups. Ties go to the lower
+/// id and NaN ranks last, so chosen ids are always valid and distinct. E is at most 4,096, and k at
+/// most 64.
 void route(const Device& device, ConstMatrix logits, Matrix weights, Matrix expert_ids,
            const RouteOptions& options = {});
 

@@ -13,7 +13,8 @@ Score score_of(const Call& call, int64_t score) {
 std::tuple<Tensor, Tensor> route_op(const Tensor& logits, int64_t k, int64_t score,
                                     bool renormalize, double scale, const OptionalTensor& bias,
                                     int64_t groups, int64_t top_groups, int64_t group_top,
-                                    const OptionalTensor& expert_ids) {
+                                    const OptionalTensor& expert_ids, ScalarType weight_dtype,
+                                    ScalarType id_dtype) {
   Call call("route", "logits", logits);
   const ConstMatrix values = call.floats("logits", logits);
   if (k < 1) call.fail("k is ", k, ", but must be at least 1");
@@ -32,8 +33,8 @@ std::tuple<Tensor, Tensor> route_op(const Tensor& logits, int64_t k, int64_t sco
     call.expect_shape("expert_ids", *expert_ids, shape, "k per token makes");
     options.expert_ids = call.integers("expert_ids", *expert_ids);
   }
-  const Output weights = call.empty(shape, aoti_torch_dtype_float32());
-  const Output ids = call.empty(shape, aoti_torch_dtype_int32());
+  const Output weights = call.empty(shape, dtype_of(weight_dtype));
+  const Output ids = call.empty(shape, dtype_of(id_dtype));
   route(call.device(), values, weights.matrix, ids.matrix, options);
   return {weights.tensor, ids.tensor};
 }
@@ -56,7 +57,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tokenyard, library) {
       library,
       {{"route",
         "(Tensor logits, SymInt k, int score, bool renormalize, float scale, Tensor? bias, SymInt "
-        "groups, SymInt top_groups, SymInt group_top, Tensor? expert_ids) -> (Tensor, Tensor)",
+        "groups, SymInt top_groups, SymInt group_top, Tensor? expert_ids, ScalarType weight_dtype, "
+        "ScalarType id_dtype) -> (Tensor, Tensor)",
         boxed<route_op>},
        {"route_backward",
         "(Tensor grad, Tensor logits, Tensor expert_ids, int score, bool renormalize, float scale) "

@@ -10,12 +10,13 @@ from tokenyard._runtime.operator import Gradients, bind, bind_final
 
 Score = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 SCORES = ("softmax", "sigmoid", "sqrtsoftplus")
-MAX_CHOICES = 64
+MAX_CHOICES, MAX_EXPERTS = 64, 4096
 
 
 def _fake(logits: Tensor, k: int, *options: Any) -> tuple[Tensor, Tensor]:
-    weights = logits.new_empty((*logits.shape[:-1], k), dtype=torch.float32)
-    return weights, torch.empty_like(weights, dtype=torch.int32)
+    *_, weight_dtype, id_dtype = options
+    weights = logits.new_empty((*logits.shape[:-1], k), dtype=weight_dtype)
+    return weights, torch.empty_like(weights, dtype=id_dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -24,10 +25,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, grad: Tensor, of_ids: Tensor) -> Gradients:
-    return _route_backward(grad, *ctx.saved_tensors, *ctx.weighing), *[None] * 9
+    return _route_backward(grad.float(), *ctx.saved_tensors, *ctx.weighing), *[None] * 11
 
 
-_route = bind("route", _fake, _save, _backward)
+route_operator = bind("route", _fake, _save, _backward)
 _route_backward = bind_final(
     "route_backward", lambda grad, logits, *rest: logits.new_empty(logits.shape)
 )
@@ -73,7 +74,7 @@ def route(
     checks.tensor(op, "logits", logits)
     checks.optional_tensor(op, "bias", bias)
     checks.optional_tensor(op, "expert_ids", expert_ids)
-    weights, ids = _route(
+    weights, ids = route_operator(
         logits,
         checks.integer(op, "k", k, 1, MAX_CHOICES),
         checks.one_of(op, "score", score, SCORES),
@@ -84,5 +85,7 @@ def route(
         checks.integer(op, "top_groups", top_groups, 1),
         checks.integer(op, "group_top", group_top, 1),
         expert_ids,
+        torch.float32,
+        torch.int32,
     )
     return weights, ids

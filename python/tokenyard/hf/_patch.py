@@ -7,6 +7,7 @@ from torch.nn import Module
 
 from tokenyard._experts.activation import Activation
 from tokenyard._runtime import checks
+from tokenyard.hf import _routers
 from tokenyard.hf._forward import (
     has_hook,
     is_llama4_experts,
@@ -68,7 +69,7 @@ def patch(model: torch.nn.Module, *, allow_fp8: bool | None = None) -> dict[str,
     """Switches a loaded model over to tokenyard, in place. Its state dict keeps its keys.
 
     PEFT's `target_parameters` adapters then run in factors, those that are added later too.
-    Llama 4 runs only the experts that a token chose.
+    Routers whose rule is known run on `route`. Llama 4 runs only the experts that a token chose.
 
     Args:
         model: any module that holds transformers' experts.
@@ -89,11 +90,17 @@ def patch(model: torch.nn.Module, *, allow_fp8: bool | None = None) -> dict[str,
         is_inside = any(name.startswith(f"{done}.") for done in report)
         if is_inside or not _holds_experts(name, copies[0]):
             continue
+        block = modules[name.rpartition(".")[0]]
         for experts in copies:
-            report[name] = _switch(modules[name.rpartition(".")[0]], experts)
+            report[name] = _switch(block, experts)
             if allow_fp8 is not None:
                 vars(experts)["tokenyard_allows_fp8"] = allow_fp8
-        for wrapper in [] if report[name].startswith("untouched") else wrappers:
+        if report[name].startswith("untouched"):
+            continue
+        for sibling in block.children() if has_hook(copies[0]) else ():
+            for router in _unwrapped(sibling)[0]:
+                _routers.take_over(router, copies[0].config)
+        for wrapper in wrappers:
             from tokenyard.hf import _peft
 
             if reason := _peft.take_over(wrapper):

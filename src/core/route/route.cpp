@@ -41,9 +41,9 @@ void route(const Device& device, ConstMatrix logits, Matrix weights, Matrix expe
   constexpr Check check("route");
   const detail::Weighing weighing = weighing_of(check, logits, expert_ids, options);
   check_groups(check, logits.cols, expert_ids.cols, options);
-  check.result("expert_ids", expert_ids, DType::kInt32, logits.rows, expert_ids.cols, "k a row");
-  check.result("weights", weights, DType::kFloat32, logits.rows, expert_ids.cols,
-               "like expert_ids");
+  check.integers("expert_ids", expert_ids), check.floats("weights", weights);
+  check.result("expert_ids", expert_ids, expert_ids.dtype, logits.rows, expert_ids.cols, "k a row");
+  check.result("weights", weights, weights.dtype, logits.rows, expert_ids.cols, "like expert_ids");
   check.apart("weights", weights, "logits", logits);
   if (options.bias) check.floats("bias", *options.bias, 1, logits.cols, "one value per expert");
   if (options.expert_ids)

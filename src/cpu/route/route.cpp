@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/backend.h"
+#include "core/route/ids.h"
 #include "cpu/runtime/convert.h"
 #include "cpu/runtime/isa.h"
 #include "cpu/runtime/parallel.h"
@@ -85,9 +86,9 @@ class Router {
     }
     const float sum = std::accumulate(chosen.begin(), chosen.begin() + k, 0.F);
     for (int choice = 0; choice < k; ++choice) {
-      row_of<int32_t>(job_.ids, token)[choice] = ids_[choice];
-      row_of<float>(job_.weights, token)[choice] =
-          is_valid(choice) ? job_.weighing.weight(chosen[choice], sum) : 0;
+      set_id(job_.ids, token, choice, ids_[choice]);
+      set_float(job_.weights, token, choice,
+                is_valid(choice) ? job_.weighing.weight(chosen[choice], sum) : 0);
     }
   }
 
@@ -151,8 +152,7 @@ bool is_tiny(const RouteJob& job) {
 template <class T>
 bool route_tiny(const RouteJob& job, int64_t token) {
   const T* logits = row_of<T>(job.logits, token);
-  auto* ids = row_of<int32_t>(job.ids, token);
-  auto* weights = row_of<float>(job.weights, token);
+  std::array<float, kFewComparisons> scores;
   const auto logit = [&](int expert) { return static_cast<float>(widen(logits[expert])); };
   const int num_experts = job.num_experts();
   if (!resembles_a_choice(job, token, logit)) return false;
@@ -167,15 +167,16 @@ bool route_tiny(const RouteJob& job, int64_t token) {
   const int32_t best = best_left();
   float sum = 0;
   for (int choice = 0; choice < job.k(); ++choice) {
-    ids[choice] = job.given.data != nullptr ? job.given_id(token, choice)
-                  : choice == 0             ? best
-                                            : best_left();
-    entries[ids[choice]] = 0;
-    weights[choice] = job.weighing.score_of(logit(ids[choice]), {logit(best), 1});
-    sum += weights[choice];
+    const int32_t id = job.given.data != nullptr ? job.given_id(token, choice)
+                       : choice == 0             ? best
+                                                 : best_left();
+    set_id(job.ids, token, choice, id);
+    entries[id] = 0;
+    scores[choice] = job.weighing.score_of(logit(id), {logit(best), 1});
+    sum += scores[choice];
   }
   for (int choice = 0; choice < job.k(); ++choice)
-    weights[choice] = job.weighing.weight(weights[choice], sum);
+    set_float(job.weights, token, choice, job.weighing.weight(scores[choice], sum));
   return true;
 }
 

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/backend.h"
+#include "core/route/ids.h"
 #include "cuda/common/grid.cuh"
 #include "cuda/route/logits.cuh"
 #include "cuda/route/sorted_lanes.cuh"
@@ -54,8 +55,8 @@ __global__ void __launch_bounds__(kIndexThreads) few_experts_kernel(RouteJob job
   const bool chosen = exists && place < job.k();
   const float sum = sum_of_lanes(chosen ? score : 0, lanes);
   if (!chosen) return;
-  row_of<int32_t>(job.ids, token)[place] = expert;
-  row_of<float>(job.weights, token)[place] = job.weighing.weight(score, sum);
+  set_id(job.ids, token, place, expert);
+  set_float(job.weights, token, place, job.weighing.weight(score, sum));
 }
 
 /// This calls visit(key), where key(logit, bias) ranks an expert. That keeps branches out of the
@@ -190,9 +191,8 @@ __global__ void __launch_bounds__(kRouteThreads, kRun == 4 ? most_resident(kRout
   for (int i = 0; i < kChoices; ++i) {
     if (choice(i) >= job.k()) break;
     const bool is_valid = checked_index(ids[i], job.num_experts()) >= 0;
-    row_of<int32_t>(job.ids, token)[choice(i)] = ids[i];
-    row_of<float>(job.weights, token)[choice(i)] =
-        is_valid ? job.weighing.weight(scores[i], sum) : 0;
+    set_id(job.ids, token, choice(i), ids[i]);
+    set_float(job.weights, token, choice(i), is_valid ? job.weighing.weight(scores[i], sum) : 0);
   }
 }
 
