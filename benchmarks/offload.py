@@ -1,4 +1,4 @@
-"""This times a whole model with random weights against its cache's size. It needs a GPU."""
+"""This times Qwen3-30B-A3B with random int4 experts against its cache's size. It needs a GPU."""
 
 import argparse
 import gc
@@ -52,24 +52,23 @@ def generation(model: Any, cache: tokenyard.ExpertCache | None) -> dict[str, flo
     return results
 
 
-def measure(name: str, layers: int | None, size: float) -> dict[str, Any]:
+def measure(layers: int | None, size: float) -> dict[str, Any]:
     cache = tokenyard.ExpertCache(int(size * 1e9), "cuda") if size else None
-    config = whole_models.config_of(name, layers)
-    model = whole_models.build(config, whole_models.FORMATS[name], cache)
+    config = whole_models.config_of("qwen3-30b", layers)
+    model = whole_models.build(config, "int4", cache)
     rate = round(1e6 * PROMPT / whole_models.prefill_us(model, PROMPT))
-    return {"model": name, "cache GB": size, "prefill tokens/s": rate} | generation(model, cache)
+    return {"cache GB": size, "prefill tokens/s": rate} | generation(model, cache)
 
 
 def measurements(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     for size in args.cache:
-        yield measure(args.model, args.layers, size)
+        yield measure(args.layers, size)
         gc.collect()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.offload", description=__doc__)
     add = parser.add_argument
-    add("--model", choices=whole_models.FORMATS, default="qwen3-30b")
     add("--layers", type=int)
     add("--cache", type=float, nargs="+", default=[1, 4, 8, 12, 0], help="in GB; 0 is resident")
     add("--json", type=Path)

@@ -30,6 +30,11 @@ int32_t Dequantizer::quick_cols() const {
   return suits_runs ? packed_.cols / kRun * kRun : 0;
 }
 
+int32_t Dequantizer::streamed_cols() const {
+  const bool suits_lanes = packed_.block_cols % 8 == 0 || packed_.block_cols >= packed_.cols;
+  return packed_.codes_per_byte == 2 && suits_lanes ? packed_.cols : quick_cols();
+}
+
 void Dequantizer::dequantize(int32_t row, int32_t col, int count, DType dtype, void* out) const {
   constexpr int kStep = simd::PackedArgs::kMostColumns;
   const auto format = static_cast<int>(packed_.format);

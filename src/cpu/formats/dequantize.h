@@ -17,6 +17,8 @@ class Dequantizer {
 
   /// So many of the first columns are whole runs, with their scales as the format expects them.
   [[nodiscard]] int32_t quick_cols() const;
+  /// The stream kernel takes so many of the first columns.
+  [[nodiscard]] int32_t streamed_cols() const;
   [[nodiscard]] const simd::PackedArgs& args() const { return args_; }
 
  private:

@@ -153,7 +153,7 @@ class TileMultiplier {
                        int32_t first_output) const {
     const Packed& packed = job_.linear.packed;
     simd::StreamArgs quick = args;
-    quick.size_k = dequantizer.quick_cols();
+    quick.size_k = dequantizer.streamed_cols();
     const simd::Widener inputs{kernels_.to_floats, static_cast<int>(size_of(job_.in.dtype))};
     isa_.kernels->stream_packed.of[static_cast<int>(packed.format)](dequantizer.args(),
                                                                     first_output, inputs, quick);
@@ -169,7 +169,7 @@ class TileMultiplier {
     alignas(64) float inputs[kGroupSlots][kTileK];
     float accumulators[kGroupSlots][kRows];
     simd::StreamArgs part{weights, kTileK, 0, 0, whole.count, {}, {}};
-    for (int32_t col = dequantizer.quick_cols(); col < whole.size_k; col += kTileK) {
+    for (int32_t col = dequantizer.streamed_cols(); col < whole.size_k; col += kTileK) {
       part.size_k = lesser<int64_t>(whole.size_k - col, kTileK);
       for (int i = 0; i < whole.count; ++i) {
         kernels_.to_floats(static_cast<const char*>(whole.in[i]) + col * size_of(job_.in.dtype),

@@ -189,7 +189,7 @@ inline constexpr ToFloats kWidenBytes<E4m3Scale> = from_e4m3;
 /// These are the scales of some runs of a row.
 class RowScales {
  public:
-  static constexpr int kMost = PackedArgs::kMostColumns / (kRun / 2);
+  static constexpr int kMost = PackedArgs::kMostColumns / 8;
 
   static int64_t first_of(const PackedArgs& weight, int64_t row) {
     return (weight.block_rows > 1 ? row / weight.block_rows : row) * weight.scale_stride;
@@ -206,6 +206,18 @@ class RowScales {
 
   [[nodiscard]] float factor(int64_t block) const { return factors_[block]; }
   [[nodiscard]] uint32_t zero(int64_t block) const { return zeros_[block] & 15U; }
+  /// A vector may be loaded from any of these.
+  [[nodiscard]] const float* factors() const { return factors_; }
+
+  /// This writes each block's zero to all four bytes of a word.
+  void spread_zeros(int blocks, uint32_t* out) const {
+    for (int first = 0; first < blocks; first += kLanes) {
+      uint8_t rest[kBytes];
+      const bool is_whole = first + kLanes <= blocks;
+      if (!is_whole) store(rest, load_some(zeros_ + first, blocks - first));
+      store(out + first, (bytes_as_words(is_whole ? zeros_ + first : rest) & 15) * 0x01010101);
+    }
+  }
 
  private:
   struct Usual {
@@ -217,7 +229,7 @@ class RowScales {
     return usual;
   }();
 
-  alignas(kCacheLine) float factors_[kMost];
+  alignas(kCacheLine) float factors_[kMost + kLanes];
   const uint8_t* zeros_;
 };
 

@@ -17,7 +17,7 @@ inline uint32_t largest_magnitude(const float* values, int count) {
 }
 
 inline void to_e4m3(const float* values, float factor, uint8_t* codes, int count) {
-  using Bytes [[gnu::vector_size(kLanes)]] = uint8_t;
+  using LaneBytes [[gnu::vector_size(kLanes)]] = uint8_t;
   constexpr int32_t kLargest = 0x43e00000;  // These are the bits of 448.
   constexpr int32_t kLeastNormal = 121 << 23;
   for (int first = 0; first < count; first += kLanes) {
@@ -28,7 +28,8 @@ inline void to_e4m3(const float* values, float factor, uint8_t* codes, int count
     const Ints subnormal = cast_bits<Ints>(cast_bits<Floats>(capped) + 0x1p14F) & 0xf;
     const Ints normal = (capped - (120 << 23) + 0x7ffff + (capped >> 20 & 1)) >> 20;
     const Ints code = (bits >> 24 & 0x80) | (capped < kLeastNormal ? subnormal : normal);
-    store(codes + first, __builtin_convertvector(size > 0x7f800000 ? Ints{} + 0x7f : code, Bytes));
+    store(codes + first,
+          __builtin_convertvector(size > 0x7f800000 ? Ints{} + 0x7f : code, LaneBytes));
   }
 }
 

@@ -72,7 +72,8 @@ struct Kernels {
   /// This dequantises any columns of a row. It may write kMostLanes more values.
   ByFormat<void (*)(const PackedArgs& weight, int row, int col, int count, float* out)>
       dequantize_any;
-  /// This is ProductKernels::stream for the rows from `first_row` on, and for whole runs.
+  /// This is ProductKernels::stream for the rows from `first_row` on, in
+  /// Dequantizer::streamed_cols().
   ByFormat<void (*)(const PackedArgs& weight, int first_row, const Widener& inputs,
                     const StreamArgs& args)>
       stream_packed;

@@ -30,6 +30,7 @@ using Floats [[gnu::vector_size(kBytes)]] = float;
 using Doubles [[gnu::vector_size(kBytes)]] = double;
 using Words [[gnu::vector_size(kBytes)]] = uint32_t;
 using Ints [[gnu::vector_size(kBytes)]] = int32_t;
+using Bytes [[gnu::vector_size(kBytes)]] = uint8_t;
 using Shorts [[gnu::vector_size(kBytes / 2)]] = uint16_t;
 using FullShorts [[gnu::vector_size(kBytes)]] = uint16_t;
 
@@ -165,8 +166,8 @@ inline FullShorts signed_bytes_as_shorts(const uint8_t* bytes) {
 #elif defined(__AVX2__)
   return cast_bits<FullShorts>(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
 #else
-  using Bytes [[gnu::vector_size(2 * kLanes)]] = int8_t;
-  return __builtin_convertvector(load<Bytes>(bytes), FullShorts);
+  using Signed [[gnu::vector_size(2 * kLanes)]] = int8_t;
+  return __builtin_convertvector(load<Signed>(bytes), FullShorts);
 #endif
 }
 
@@ -186,6 +187,54 @@ inline FullShorts signed_bytes_as_shorts(const uint8_t* bytes) {
   b = Floats{a[2], b[2], a[3], b[3]};
 #endif
   a = first;
+}
+
+/// This zips each line of the first half with its twin in the second, and keeps the results in
+/// order.
+template <int kLines>
+[[gnu::always_inline]] inline void zip_halves(Floats (&lines)[kLines]) {
+  Floats zipped[kLines];
+#pragma GCC unroll 8
+  for (int i = 0; i < kLines / 2; ++i) {
+    zipped[2 * i] = lines[i];
+    zipped[2 * i + 1] = lines[i + kLines / 2];
+    zip(zipped[2 * i], zipped[2 * i + 1]);
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kLines; ++i) lines[i] = zipped[i];
+}
+
+/// Each lane takes the lane of `words` that its place names.
+inline Words pick(Words words, Words places) {
+#if defined(__AVX512BW__)
+  return cast_bits<Words>(_mm512_maskz_permutexvar_epi32(0xffff, cast_bits<__m512i>(places),
+                                                         cast_bits<__m512i>(words)));
+#elif defined(__AVX2__)
+  return cast_bits<Words>(
+      _mm256_permutevar8x32_epi32(cast_bits<__m256i>(words), cast_bits<__m256i>(places)));
+#else
+  return Words{words[places[0]], words[places[1]], words[places[2]], words[places[3]]};
+#endif
+}
+
+/// This moves one byte of each word to its top, and clears the rest.
+[[gnu::always_inline]] inline Words byte_on_top(Words words, int byte) {
+  if (byte == 0) return words << 24;
+  if (byte == 3) return words & 0xff000000;
+#if defined(__AVX2__)
+  Words order{};
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; ++lane) order[lane] = (lane % 4 * 4 + byte) << 24 | 0x808080;
+#endif
+#if defined(__AVX512BW__)
+  return cast_bits<Words>(
+      _mm512_shuffle_epi8(cast_bits<__m512i>(words), cast_bits<__m512i>(order)));
+#elif defined(__AVX2__)
+  return cast_bits<Words>(
+      _mm256_shuffle_epi8(cast_bits<__m256i>(words), cast_bits<__m256i>(order)));
+#else
+  return words >> 8 * byte << 24;
+#endif
 }
 
 inline Floats widen_halves(Shorts halves) {

@@ -36,17 +36,7 @@ void to_words(const void* values, int count, void* words) {
 /// A zip rotates the bits of a word's place by one, so a few rounds swap its line with its lane.
 [[gnu::always_inline]] inline void transpose_square(Floats (&lines)[kLanes]) {
 #pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
-    Floats zipped[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = lines[i];
-      zipped[2 * i + 1] = lines[i + kLanes / 2];
-      zip(zipped[2 * i], zipped[2 * i + 1]);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) lines[i] = zipped[i];
-  }
+  for (int round = 1; round < kLanes; round *= 2) zip_halves(lines);
 }
 
 template <class Word>

@@ -159,17 +159,22 @@ void dense_stream(const Cuda& device, const StreamJob& job, Kernel kernel) {
   lacks_form(kernel);
 }
 
-/// A few slots make few blocks, which each need more loads in flight. With many, a short K needs
-/// wide tiles, to pay for a block's start and end. None of these shapes changes a result.
+/// A few slots make few blocks, which each need more loads in flight. Once they would take a second
+/// wave, wide tiles are quicker, if the registers hold them. A short K needs them most, to pay for
+/// a block's start and end. None of these shapes changes a result.
 template <class T, class Format>
 void packed_stream(const Cuda& device, const StreamJob& job, Kernel kernel) {
   constexpr int kShortK = 1024;
-  constexpr int kMostAhead = RunCodes<Format>::kVectors == 1 ? 3 : 2;
+  constexpr bool kHasNibbles = RunCodes<Format>::kVectors == 1;
+  using Deep = PackedMainloop<T, Format, 2, kHasNibbles ? 3 : 2>;
+  using Wide = PackedMainloop<T, Format, kHasNibbles ? 4 : 2, 2>;
   if (kernel == Kernel::kTeamStream) return launch_teams<T, TeamMainloop<T, Format>>(device, job);
-  if (!lists_groups(job))
-    return launch_stream<T, PackedMainloop<T, Format, 2, kMostAhead>>(device, job);
-  if (job.in.cols <= kShortK) return launch_stream<T, PackedMainloop<T, Format, 4, 1>>(device, job);
-  launch_stream<T, PackedMainloop<T, Format, 2, 2>>(device, job);
+  if (lists_groups(job) && job.in.cols <= kShortK)
+    return launch_stream<T, PackedMainloop<T, Format, 4, 1>>(device, job);
+  const int64_t wave = int64_t{Deep::kBlocksPerSm} * device_info().multiprocessors;
+  if (!lists_groups(job) && job.num_slots() * job.count_tiles(Deep::kOutputs) <= wave)
+    return launch_stream<T, Deep>(device, job);
+  launch_stream<T, Wide>(device, job);
 }
 
 }  // namespace tokenyard::detail::cuda
