@@ -81,6 +81,25 @@ def by_batch() -> Figure:
     return figure
 
 
+def offloading() -> Figure:
+    report = json.loads((HERE / "results" / "offload.json").read_text())
+    *cached, resident = report["results"]
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure.suptitle(f"Qwen3-30B-A3B with 17 GB of int4 experts, on an {report['device']}")
+    panels = {
+        "generating": {"skewed tokens/s": "skewed routing", "even tokens/s": "even routing"},
+        "a prompt of 4,096 tokens": {"prefill tokens/s": "offloaded"},
+    }
+    for axes, (title, curves) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        for key, label in curves.items():
+            axes.plot([r["cache GB"] for r in cached], [r[key] for r in cached], "o-", label=label)
+        axes.axhline(resident[key], color="#666666", linestyle="--", label="all on the GPU")
+        axes.set(title=title, xlabel="cache, GB", ylabel="tokens a second", xlim=0, ylim=0)
+        axes.grid(alpha=0.25)
+        axes.legend(loc="lower right")
+    return figure
+
+
 if __name__ == "__main__":
-    for draw in overview, by_batch:
+    for draw in overview, by_batch, offloading:
         draw().savefig(HERE.parent / "docs" / "images" / f"{draw.__name__}.png", dpi=100)

@@ -3,6 +3,7 @@
 // is.
 #pragma once
 
+#include "cpu/simd/fp8.h"
 #include "cpu/simd/stretch.h"
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
@@ -21,15 +22,25 @@ struct LaneValues {
   [[nodiscard]] Floats at(int i) const { return E2m1Values(1, 0).at(codes >> 4 * i); }
 };
 
-/// These values are signed bytes. One at the top of a lane needs no extension of its sign.
+/// These values are signed bytes of at most 15 in size.
 struct ByteValues {
-  static constexpr float kFactor = 0x1p-24F;
-
   Words halves[2];
 
+#if defined(__AVX512BW__)
+  static constexpr float kFactor = 1;
+
+  [[nodiscard]] Floats at(int i) const {
+    constexpr Floats kLow{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return _mm512_permutex2var_ps(kLow, cast_bits<__m512i>(halves[i % 2] >> i / 2 * 8), kLow - 16);
+  }
+#else
+  static constexpr float kFactor = 0x1p-24F;
+
+  /// A byte at the top of its lane needs no extension of its sign.
   [[nodiscard]] Floats at(int i) const {
     return __builtin_convertvector(cast_bits<Ints>(byte_on_top(halves[i % 2], i / 2)), Floats);
   }
+#endif
   static Bytes nibbles(Words codes, int half) { return cast_bits<Bytes>(codes >> 4 * half) & 15; }
 };
 
@@ -63,6 +74,7 @@ class NibbleRows {
   static constexpr float kGain = 1;
 
   NibbleRows(const PackedArgs& weight, Stretch& in) : weight_(weight), in_(in) {
+    for (int i = 0; i < in.count; ++i) factors_[i] = place_factor(in.values[i], in.size_k);
     for (int step = 0; step < multiples(in.size_k, kStep); ++step) {
       const auto block = [&](int lane) {
         const int col = smaller(step * kStep + lane * kLaneCodes, in.size_k - 1);
@@ -104,7 +116,8 @@ class NibbleRows {
         }
 #pragma GCC unroll 4
         for (int i = 0; i < kInputs; ++i)
-          sums[r * kInputs + i] = multiply_add(own[i], factors, sums[r * kInputs + i]);
+          sums[r * kInputs + i] = multiply_add(Values::kFactor == 1 ? own[i] : own[i] * factors_[i],
+                                               factors, sums[r * kInputs + i]);
       }
     };
     const int steps = in_.size_k / kStep;
@@ -119,6 +132,15 @@ class NibbleRows {
   static constexpr bool kHasZeros = Format::kInfo.has_zeros;
   static constexpr int kStep = kLaneCodes * kLanes;  // It counts columns.
 
+  /// This gives what an input's sums must be multiplied by. Where they could overflow, it
+  /// multiplies the input instead. Doing so always would make small ones subnormal, which is slow.
+  static float place_factor(float* values, int count) {
+    if (Values::kFactor == 1 || cast_bits<float>(largest_magnitude(values, count)) < 0x1p90F)
+      return Values::kFactor;
+    for (int col = 0; col < count; ++col) values[col] *= Values::kFactor;
+    return 1;
+  }
+
   /// This puts each lane's i-th column in the i-th vector, with zeros after the first `count`. Each
   /// round of zips rotates the bits of a column's place by one.
   static void arrange(float* values, int count) {
@@ -126,11 +148,12 @@ class NibbleRows {
     Floats lines[kLaneCodes];
     for (int i = 0; i < kLaneCodes; ++i) lines[i] = load<Floats>(values + i * kLanes);
     for (int round = 1; round < kLanes; round *= 2) zip_halves(lines);
-    for (int i = 0; i < kLaneCodes; ++i) store(values + i * kLanes, lines[i] * Values::kFactor);
+    for (int i = 0; i < kLaneCodes; ++i) store(values + i * kLanes, lines[i]);
   }
 
   const PackedArgs& weight_;
   const Stretch& in_;
+  float factors_[kRegisterInputs];
   /// Each lane's block is its step's first, plus its place.
   Words places_[PackedArgs::kMostColumns / kStep];
   int first_blocks_[PackedArgs::kMostColumns / kStep];

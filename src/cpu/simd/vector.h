@@ -221,15 +221,8 @@ inline Words pick(Words words, Words places) {
 [[gnu::always_inline]] inline Words byte_on_top(Words words, int byte) {
   if (byte == 0) return words << 24;
   if (byte == 3) return words & 0xff000000;
-#if defined(__AVX2__)
-  Words order{};
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; ++lane) order[lane] = (lane % 4 * 4 + byte) << 24 | 0x808080;
-#endif
-#if defined(__AVX512BW__)
-  return cast_bits<Words>(
-      _mm512_shuffle_epi8(cast_bits<__m512i>(words), cast_bits<__m512i>(order)));
-#elif defined(__AVX2__)
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+  const Words order = (Words{0, 4, 8, 12, 0, 4, 8, 12} + byte) << 24 | 0x808080;
   return cast_bits<Words>(
       _mm256_shuffle_epi8(cast_bits<__m256i>(words), cast_bits<__m256i>(order)));
 #else

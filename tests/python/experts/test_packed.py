@@ -113,6 +113,14 @@ def test_odd_rows_and_blocks_have_their_exact_values(device, format, block):
             assert_layer_close(ty.expert_mlp(x, *routing, *packed), expected)
 
 
+@pytest.mark.parametrize("size", [2.0**-100, 2.0**110])
+@pytest.mark.parametrize("format", ["mxfp4", "int4"])
+def test_tiny_and_huge_tokens_keep_their_bits(device, format, size):
+    weight = every_code(format, 64, 64)
+    for y in products(size * torch.eye(64, dtype=BF16), weight):
+        assert torch.equal(y.T, size * weight.dequantize(BF16)[0])
+
+
 @pytest.mark.parametrize("tokens", [1, 300])
 def test_gates_and_ups_keep_their_own_scales(device, tokens):
     w_up = QuantizedWeight(
