@@ -9,6 +9,9 @@ target_link_libraries(on_cpu PRIVATE tokenyard::tokenyard)
 add_executable(decode decode.cpp)
 target_link_libraries(decode PRIVATE tokenyard::tokenyard)
 
+add_executable(packed_block packed_block.cpp)
+target_link_libraries(packed_block PRIVATE tokenyard::tokenyard)
+
 add_executable(train train.cpp)
 target_link_libraries(train PRIVATE tokenyard::tokenyard)
 

@@ -11,5 +11,6 @@ cmake -S "$outside/source" -B "$outside/build" -G Ninja --log-level=WARNING -DCM
 cmake --build "$outside/build"
 "$outside/build/on_cpu"
 "$outside/build/decode"
+"$outside/build/packed_block"
 "$outside/build/train"
 if [ -x "$outside/build/on_cuda" ] && nvidia-smi -L >/dev/null 2>&1; then "$outside/build/on_cuda"; fi

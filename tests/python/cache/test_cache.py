@@ -276,6 +276,16 @@ def test_it_replays_in_a_graph_between_eager_calls(gpu, tokens):
 
 
 @pytest.mark.gpu
+def test_the_compilers_own_graphs_replay_it(gpu):
+    layers = [layer_of("int4") for _ in range(3)]
+    away = offload(layers, 1)[1]
+    compiled = torch.compile(through, fullgraph=True, mode="reduce-overhead")
+    for _ in range(6):
+        x = torch.randn(2, HIDDEN).to(BF16)
+        assert torch.equal(compiled(away, x), through(layers, x))
+
+
+@pytest.mark.gpu
 def test_no_call_waits_for_the_gpu(gpu):
     away = offload([layer_of("int4") for _ in range(4)])[1]
     batches = [torch.randn(tokens, HIDDEN).to(BF16) for tokens in (1, 300, 2)]
