@@ -24,12 +24,12 @@ class Consumer {
 
   __device__ __forceinline__ void run() {
     Piece piece = Lookup(launch_, blockIdx.x).piece();
-    begin(piece);
+    begin(piece, entry_of(job_, piece));
     while (piece.expert >= 0) {
       Accumulators accumulators = {};
       multiply(accumulators, piece.count);
       const Piece next = stage_.ticket().next;
-      begin(next);
+      begin(next, stage_.ticket().next_entry);
       finish(accumulators, piece);
       stage_.empty().arrive();
       stage_.advance();
@@ -60,9 +60,12 @@ class Consumer {
     return lesser(output_at(job_, piece, row(i)), packed_.rows - 1);
   }
 
-  /// This asks for a piece's first scales. A spare one's are expert 0's.
-  __device__ __forceinline__ void begin(const Piece& piece) {
-    own_ = ExpertScales(packed_, greater(uniform(piece.expert), 0));
+  /// This asks for a piece's first scales. The leader has looked its entry up, as that would take
+  /// more registers than a consumer has.
+  __device__ __forceinline__ void begin(const Piece& piece, int32_t entry) {
+    Packed by_entry = packed_;
+    by_entry.entries = {};
+    own_ = ExpertScales(by_entry, uniform(entry));
 #pragma unroll
     for (int i = 0; i < 2; ++i) scale_rows_[i] = ExpertScales::of_row(packed_, output(piece, i));
     k_ = quarter() * kRun;

@@ -44,7 +44,7 @@ class Leader {
       if (!job_.is_first && slots[i] >= 0)
         weights[i].load(job_.weights, slots[i] / k, slots[i] % k);
     }
-    const int32_t entry = uniform(job_.linear.entries.of(piece.expert));
+    const int32_t entry = uniform(entry_of(job_, piece));
     uint32_t claimed = 0;
     Piece next{};
 #pragma unroll 1
@@ -63,8 +63,7 @@ class Leader {
       stage_.has_ticket().arrive();
       report_finished(is_from_end(1) && job_.is_first ? piece.team : -1);
 #pragma unroll 1
-      for (int i = 0; step == 0 && i < 2; ++i)
-        prefetch_scales(piece.expert, i == 0 ? rows[0] : rows[1]);
+      for (int i = 0; step == 0 && i < 2; ++i) prefetch_scales(entry, i == 0 ? rows[0] : rows[1]);
       if (is_from_end(3) && lane() == 0)
         claimed = atomicAdd(job_.wide.claimed + (job_.is_first ? 0 : 1), 1);
       if (is_from_end(2)) lookup_ = {launch_, gridDim.x + uniform(claimed)};
@@ -73,7 +72,7 @@ class Leader {
         for (int i = 0; i < 2; ++i)
           ticket.members[lane() + i * kWarp] = {slots[i], weights[i].value(job_.weights.dtype)};
         next = lookup_.piece();
-        if (lane() == 0) ticket.next = next;
+        if (lane() == 0) ticket.next = next, ticket.next_entry = entry_of(job_, next);
       }
       stage_.full().arrive_expecting(stage_.kCodeBytes / kWarp);
     }
@@ -81,22 +80,28 @@ class Leader {
   }
 
   /// This asks L2 for all scales and zeros of half a piece.
-  __device__ __forceinline__ void prefetch_scales(int32_t expert, int32_t first_row) const {
+  __device__ __forceinline__ void prefetch_scales(int32_t entry, int32_t first_row) const {
     const Packed& packed = job_.linear.packed;
-    const ExpertScales own(packed, expert);
     const int32_t end_row = first_row + lesser(kOutputs / 2, packed.rows - first_row);
     const auto size = static_cast<int32_t>(size_of(packed.scales.dtype));
 #pragma unroll 1
     for (int32_t row = first_row + lane(); row < end_row;
          row += greater(kWarp, packed.block_rows)) {
       const int64_t start = ExpertScales::of_row(packed, row);
-      if (packed.row_scales != nullptr) prefetch_to_l2(packed.row_scales_of(expert) + row);
-#pragma unroll 1
-      for (int32_t col = 0; col < packed.scales.cols; col += kSectorBytes / size) {
-        prefetch_to_l2(static_cast<const char*>(own.scales) + (start + col) * size);
-        if (own.zeros != nullptr) prefetch_to_l2(own.zeros + start + col);
-      }
+      if (Format::kInfo.has_row_scales && packed.row_scales != nullptr)
+        prefetch_to_l2(packed.row_scales + entry * packed.row_scale_stride + row);
+      prefetch_bytes(address_of(packed.scales, 0, entry * packed.scale_stride + start),
+                     static_cast<int32_t>(packed.scales.cols) * size);
+      if (Format::kInfo.has_zeros && packed.zeros != nullptr)
+        prefetch_bytes(packed.zeros + entry * packed.zero_stride + start,
+                       static_cast<int32_t>(packed.scales.cols));
     }
+  }
+
+  __device__ __forceinline__ static void prefetch_bytes(const void* start, int32_t count) {
+#pragma unroll 1
+    for (int32_t at = 0; at < count; at += kSectorBytes)
+      prefetch_to_l2(static_cast<const char*>(start) + at);
   }
 
   /// A piece has been written once its last stage is empty again. `team` is that of the piece which

@@ -65,6 +65,11 @@ class Lookup {
   int32_t col_ = 0;
 };
 
+/// This is where a piece's weights lie. A spare one's are expert 0's.
+__device__ __forceinline__ int32_t entry_of(const StreamJob& job, const Piece& piece) {
+  return job.linear.entries.of(greater(piece.expert, 0));
+}
+
 /// This is the weight's output in a row of a piece's codes. It may lie beyond the weight.
 __device__ __forceinline__ int32_t output_at(const StreamJob& job, const Piece& piece, int row) {
   using Layout = Activation::Layout;
@@ -87,6 +92,7 @@ struct Ticket {
   int32_t step;
   uint32_t sources[kTeamSlots];
   // These serve the consumers, in a piece's last stage.
+  int32_t next_entry;
   Member members[kTeamSlots];
   Piece next;
 };
