@@ -137,6 +137,11 @@ __device__ __forceinline__ void wgmma_wait(float (&both)[2][64]) {
   for (auto& d : both) asm volatile("" : TOKENYARD_F64(0)::"memory");
 }
 
+/// With a plain multiplication between two wgmmas, nvcc 12.4 would copy the accumulators.
+__device__ __forceinline__ void scale_in_place(float& accumulator, float factor) {
+  asm volatile("mul.f32 %0, %0, %1;" : "+f"(accumulator) : "f"(factor));
+}
+
 /// This keeps the compiler from computing a register operand after its group's fence.
 __device__ __forceinline__ void pin(uint4& a) {
   asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory");

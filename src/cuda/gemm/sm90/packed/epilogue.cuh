@@ -20,9 +20,13 @@ class WarpEpilogue {
     for (int i = 0; i < 4 && !C::kIsAdjoint && job.linear.bias.data != nullptr; ++i)
       biases_[i] = row_of<uint16_t>(job.linear.bias,
                                     tile.expert)[lesser(output(i), job.linear.packed.rows - 1)];
+    if constexpr (kHasRowScales) {
+      const Packed& packed = job.linear.packed;
+      const float* own = packed.row_scales_of(tile.expert);
 #pragma unroll
-    for (int i = 0; i < 4 && kHasRowScales; ++i)
-      row_scales_[i] = job.linear.packed.row_scale(tile.expert, output(i));
+      for (int i = 0; i < 4; ++i)
+        row_scales_[i] = own != nullptr ? own[lesser(output(i), packed.rows - 1)] : 1;
+    }
   }
 
   /// This must come before a LoRA's products are added.
@@ -30,7 +34,8 @@ class WarpEpilogue {
     if constexpr (kHasRowScales) {
 #pragma unroll
       for (int n = 0; n < kTileRows; ++n)
-        accumulator(accumulators, n % 4, n / 4) *= row_scales_[n % 4] * (1 << kDeferredShift);
+        scale_in_place(accumulator(accumulators, n % 4, n / 4),
+                       row_scales_[n % 4] * (1 << kDeferredShift));
       wgmma_wait(accumulators);
     }
   }

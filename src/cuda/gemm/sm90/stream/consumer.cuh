@@ -24,16 +24,17 @@ class Consumer {
 
   __device__ __forceinline__ void run() {
     Piece piece = Lookup(launch_, blockIdx.x).piece();
-    begin(piece, entry_of(job_, piece));
+    stage_.await_ticket();
+    begin(piece, stage_.ticket().entry);
     while (piece.expert >= 0) {
       Accumulators accumulators = {};
       multiply(accumulators, piece.count);
-      const Piece next = stage_.ticket().next;
-      begin(next, stage_.ticket().next_entry);
+      const Ticket::Next next = stage_.ticket().next;
+      begin({next.expert, next.col, next.count, 0}, next.entry);
       finish(accumulators, piece);
       stage_.empty().arrive();
       stage_.advance();
-      piece = {uniform(next.expert), uniform(next.col), uniform(next.count), next.team};
+      piece = {uniform(next.expert), uniform(next.col), uniform(next.count), 0};
     }
   }
 
@@ -65,7 +66,7 @@ class Consumer {
   __device__ __forceinline__ void begin(const Piece& piece, int32_t entry) {
     Packed by_entry = packed_;
     by_entry.entries = {};
-    own_ = ExpertScales(by_entry, uniform(entry));
+    own_ = ExpertScales(by_entry, greater(uniform(entry), 0));
 #pragma unroll
     for (int i = 0; i < 2; ++i) scale_rows_[i] = ExpertScales::of_row(packed_, output(piece, i));
     k_ = quarter() * kRun;

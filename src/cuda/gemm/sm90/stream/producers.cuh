@@ -23,7 +23,7 @@ class Leader {
 #pragma unroll 1
     for (int i = 0; i < stage_.kCount; ++i, stage_.advance()) {
       stage_.await_empty();
-      if (lane() == 0) stage_.ticket().count = 0;
+      if (lane() == 0) stage_.ticket().count = stage_.ticket().entry = 0;
       stage_.has_ticket().arrive();
       report_finished(-1);
     }
@@ -59,7 +59,9 @@ class Leader {
         load_box(stage_.codes() + i * stage_.kCodeBytes / 2, codes_,
                  {step * stage_.kRowCodeBytes, rows[i], entry}, stage_.full());
       }
-      if (lane() == 0) ticket.count = piece.count, ticket.team = piece.team, ticket.step = step;
+      if (lane() == 0)
+        ticket.count = piece.count, ticket.team = piece.team, ticket.step = step,
+        ticket.entry = entry;
       stage_.has_ticket().arrive();
       report_finished(is_from_end(1) && job_.is_first ? piece.team : -1);
 #pragma unroll 1
@@ -72,7 +74,7 @@ class Leader {
         for (int i = 0; i < 2; ++i)
           ticket.members[lane() + i * kWarp] = {slots[i], weights[i].value(job_.weights.dtype)};
         next = lookup_.piece();
-        if (lane() == 0) ticket.next = next, ticket.next_entry = entry_of(job_, next);
+        if (lane() == 0) ticket.next = {next.expert, next.col, next.count, entry_of(job_, next)};
       }
       stage_.full().arrive_expecting(stage_.kCodeBytes / kWarp);
     }

@@ -85,16 +85,23 @@ struct Ticket {
     int32_t slot;
     float weight;
   };
+  /// This is what the consumers need of the next piece.
+  struct alignas(16) Next {
+    int32_t expert;
+    int32_t col;
+    int32_t count;
+    int32_t entry;
+  };
 
   // These serve the gathering warps. A count of 0 says that there are no more stages.
   int32_t count;
   int32_t team;
   int32_t step;
   uint32_t sources[kTeamSlots];
+  int32_t entry;  // The consumers read this in a block's first stage.
   // These serve the consumers, in a piece's last stage.
-  int32_t next_entry;
   Member members[kTeamSlots];
-  Piece next;
+  Next next;
 };
 
 /// This is one use of a stage. It holds two boxes of inputs, and then each output's codes as
