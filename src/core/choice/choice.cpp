@@ -8,7 +8,7 @@
 namespace tokenyard::detail {
 namespace {
 
-// Streaming wins up to these many slots an expert, on average. docs/performance.md has the times.
+// Streaming wins up to these many slots an expert, on average. They come from timing both ways.
 constexpr int64_t kStreamedOnGpu = 2;
 constexpr int64_t kStreamedPackedOnGpu = 20;
 constexpr int64_t kStreamedPackedOnHopper = 4;
