@@ -3,7 +3,6 @@
 import argparse
 import gc
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -49,14 +48,9 @@ def measurements(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.model", description=__doc__)
-    parser.add_argument("--layers", type=int)
     kinds = ["int4", "fp8 products", "bf16", "transformers"]
     parser.add_argument("--experts", nargs="+", choices=kinds, default=kinds)
-    parser.add_argument("--json", type=Path)
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("there is no GPU")
-    report(parser.prog, measurements(args), args.json)
+    report(parser, measurements)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import gc
 import time
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -69,13 +68,8 @@ def measurements(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.offload", description=__doc__)
     add = parser.add_argument
-    add("--layers", type=int)
     add("--cache", type=float, nargs="+", default=[1, 4, 8, 12, 0], help="in GB; 0 is resident")
-    add("--json", type=Path)
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("there is no GPU")
-    report(parser.prog, measurements(args), args.json)
+    report(parser, measurements)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import argparse
 import gc
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,16 +37,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.qlora", description=__doc__)
     add = parser.add_argument
     add("--model", choices=whole_models.FORMATS, default="qwen3-30b")
-    add("--layers", type=int)
     add("--rank", type=int, default=4)
     add("--tokens", type=int, nargs="+", default=[2048, 4096])
     add("--cache", type=float, help="offload the experts behind a cache of so many GB")
     add("--limit", type=float, nargs="+", help="the GB that torch may take, for each of --tokens")
-    add("--json", type=Path)
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("there is no GPU")
-    report(parser.prog, measurements(args), args.json)
+    report(parser, measurements)
 
 
 if __name__ == "__main__":
