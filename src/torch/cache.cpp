@@ -33,8 +33,8 @@ struct Registry {
 
 /// It is never destroyed, since CUDA and Python may be gone by then.
 Registry& registry() {
-  static auto* const kAll = new Registry;
-  return *kAll;
+  static Registry& all = *new Registry;
+  return all;
 }
 
 Holder& holder_of(const Tensor& memory) {

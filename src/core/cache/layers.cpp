@@ -143,7 +143,7 @@ void Cache::lay_out(const Device& device) {
     auto part = layer.parts.begin();
     const auto move_in = [&]<class T>(const T*& data, int64_t& stride, const ConstMatrix& one) {
       stride = layout.entry_bytes / size_of(one.dtype);
-      data = static_cast<const T*>(static_cast<void*>(fetch.in_entry(0, *part++)));
+      data = reinterpret_cast<const T*>(fetch.in_entry(0, *part++));
     };
     for (CachedWeight& weight : layer.weights) {
       Linear& linear = weight.in_cache = weight.on_host;

@@ -87,7 +87,7 @@ Product choose_gemm(const Linear& linear, int32_t num_experts, int64_t num_rows,
                     const Machine& machine);
 /// This is the same choice once a job's other operands are known, whose alignment is the caller's.
 /// It does not look at the number of rows, so a token's bits do not depend on its batch.
-Product choose_gemm(const GemmJob& job, const Machine& machine, Padding padding = {});
+Product choose_gemm(const GemmJob& given, const Machine& machine, Padding padding = {});
 
 /// A GPU's GEMMs first copy rows that are no multiple of 16 bytes to rows of this many values.
 int64_t padded_cols(int64_t cols, DType dtype, const Machine& machine);

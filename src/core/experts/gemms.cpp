@@ -18,11 +18,11 @@ Gemms::Room room_for(const LayerCall& call) {
   const auto padded = [&](int64_t rows, int64_t cols) {
     return Gemms::padded_values(rows, cols, layer.dtype(), launch.machine);
   };
-  return {
-      greater(choice.up.staged_experts * staged_values(layer.up, launch.machine),
-              choice.down.staged_experts * staged_values(layer.down, launch.machine)),
-      padded(batch.x.rows, layer.hidden()) + greater(padded(batch.num_rows(), layer.width()),
-                                                     padded(batch.num_rows(), layer.up.outputs()))};
+  return {greater(choice.up.staged_experts * staged_values(layer.up, launch.machine),
+                  choice.down.staged_experts * staged_values(layer.down, launch.machine)),
+          padded(batch.num_rows(), layer.hidden()) +
+              greater(padded(batch.num_rows(), layer.width()),
+                      padded(batch.num_rows(), layer.up.outputs()))};
 }
 
 }  // namespace
@@ -96,18 +96,22 @@ void Gemms::launch_fp8_gemm(std::string_view name, GemmJob job, const Product& p
 
 Padding Gemms::pad_operands(GemmJob& job) const {
   int64_t used = 0;
-  const auto pad = [&](ConstMatrix* operand) {
-    const int64_t values =
-        padded_values(operand->rows, operand->cols, operand->dtype, launch.machine);
+  const auto pad = [&](ConstMatrix& operand, bool gathers) {
+    const int64_t rows = gathers ? tiles.num_rows : operand.rows;
+    const int64_t values = padded_values(rows, operand.cols, operand.dtype, launch.machine);
     if (values == 0 || used + values > padded_.cols) return false;
-    const Matrix out(address_of(padded_, 0, used), padded_.dtype, operand->rows, operand->cols,
-                     values / operand->rows);
+    const Matrix out(address_of(padded_, 0, used), padded_.dtype, rows, operand.cols,
+                     values / rows);
+    PadJob pass{.from = {operand}, .out = out, .gathers = gathers};
+    pass.experts.whole.tokens = tiles.tokens, pass.experts.whole.own_rows = tiles.own_rows;
     launch("pad the rows, as they are no multiple of 16 bytes",
-           [&](const auto&) { backend::pad(std::get<Cuda>(launch.device), {{*operand}, out}); });
-    *operand = out, used += values;
+           [&](const auto&) { backend::pad(std::get<Cuda>(launch.device), pass); });
+    operand = out, used += values;
+    if (gathers) job.schedule.tokens = tiles.own_rows;
     return true;
   };
-  return {pad(&job.rows), pad(&job.right)};
+  // Scratch has room for the plan's rows, and a capacity may leave fewer of those than tokens.
+  return {pad(job.rows, job.gathers && job.rows.rows > tiles.num_rows), pad(job.right, false)};
 }
 
 GemmJob Gemms::stage(const GemmJob& job, int32_t first, int32_t end) const {
@@ -121,6 +125,7 @@ GemmJob Gemms::stage(const GemmJob& job, int32_t first, int32_t end) const {
   };
   GemmJob part = job;
   part.schedule = part_;
+  part.schedule.tokens = job.schedule.tokens;
   part.schedule.num_experts = end - first;
   part.linear = {one, values, from.transposed, from.bias, {}, from.allows_tf32};
   skip(part.linear.bias, part.linear.bias.stride);

@@ -130,6 +130,13 @@ struct PadJob {
   Linear from;
   Matrix out;
   StagedExperts experts = {};
+  /// With this, `out` gets the token of each row of `experts.whole`, whose `own_rows` it fills.
+  bool gathers = false;
+
+  /// This counts the rows that each expert has in `out`.
+  [[nodiscard]] TOKENYARD_INLINE int64_t rows() const {
+    return gathers ? out.rows : from.weight.rows;
+  }
 };
 
 }  // namespace tokenyard::detail

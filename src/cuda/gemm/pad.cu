@@ -18,10 +18,14 @@ __global__ void __launch_bounds__(kThreads) pad_kernel(PadJob job, uint32_t bloc
   const auto row = static_cast<int64_t>(index / vectors);
   await_inputs();
   if (blockIdx.x == 0) job.experts.list_tiles(static_cast<int32_t>(threadIdx.x), kThreads);
-  if (row >= job.from.weight.rows || job.experts.skips(job.experts.first + place)) return;
+  if (row >= job.rows() || job.experts.skips(job.experts.first + place)) return;
   const ConstMatrix from = job.from.of(job.experts.first + place);
   const Columns<T, false> columns(index - row * vectors, 0, 1, from.cols);
-  uint4 vector = columns.load(from, row).vector();
+  const int64_t source = job.gathers ? job.experts.whole.tokens[row] : row;
+  if (job.gathers && columns.index(0) == 0)
+    job.experts.whole.own_rows[row] = source < 0 ? -1 : static_cast<int32_t>(row);
+  if (source < 0) return;
+  uint4 vector = columns.load(from, source).vector();
   T values[kPerVector<T>];
   memcpy(values, &vector, kVectorBytes);
 #pragma unroll
@@ -33,7 +37,7 @@ __global__ void __launch_bounds__(kThreads) pad_kernel(PadJob job, uint32_t bloc
 
 template <class T>
 void launch_pad(const Cuda& device, const PadJob& job) {
-  const int64_t rows = job.from.weight.rows;
+  const int64_t rows = job.rows();
   const int64_t blocks = ceil_div(rows * job.out.stride / kPerVector<T>, kThreads);
   launch<pad_kernel<T>>(device, blocks * (job.out.rows / rows), kThreads, job,
                         static_cast<uint32_t>(blocks));

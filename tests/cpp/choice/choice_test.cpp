@@ -85,7 +85,7 @@ TEST(Choice, PackedWeightsStreamLongerUnlessHoppersGemmFillsTheGpu) {
     expect_switch(packed_layer(), machine, 20 * 128, kTeamStream, kPortableGemm);
   }
   expect_switch({packed(1532, 2048), packed(2048, 766), 128}, kHopper, 2 * 128, kPlainStream,
-                kPortableGemm);
+                kSm90Gemm);
 }
 
 TEST(Choice, Fp8ProductsNeedHopperAndScalesThatSuitThem) {

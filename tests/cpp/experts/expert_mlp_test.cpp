@@ -117,6 +117,9 @@ TEST_P(ExpertMlpTest, TakesPaddingAndEmptyBatches) {
   Problem(device(), {}, DType::kFloat16, false, {9, 8, 8}, {.capacity = 300}).expect_right();
   Problem(device(), {}, DType::kFloat32, false, {9, 8, 8}, {.capacity = 4, .align = 8})
       .expect_right();
+  Problem(device(), {}, DType::kFloat16, false, {20, 13, 11}, {.capacity = 2}).expect_right();
+  Problem(device(), {}, DType::kFloat32, true, {20, 7, 8}, {.capacity = 3, .align = 4})
+      .expect_right();
   Problem(device(), {}, DType::kBFloat16, false, {0, 8, 8}).expect_right();
   Problem(device(), {}, DType::kBFloat16, false, {0, 8, 8}, {.capacity = 2}).expect_right();
 

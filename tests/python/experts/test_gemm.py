@@ -108,6 +108,8 @@ def test_rows_that_are_no_multiple_of_16_bytes_are_padded(gpu, dtype, hidden, wi
     flipped = [t.mT.contiguous().mT if t.dim() == 3 else t for t in tensors]
     for each in tensors, flipped:
         assert_matches(layer(ty, ids), layer(ty.reference, ids), *each, compare=assert_layer_close)
+    few = ty.plan(ids, 8, capacity=9)
+    assert_matches(layer(ty, few), layer(ty.reference, few), *tensors, compare=assert_layer_close)
 
 
 def test_the_thread_count_changes_no_bit():
