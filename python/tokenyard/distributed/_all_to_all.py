@@ -35,21 +35,27 @@ class Splits(NamedTuple):
 
 
 class _InFlight:
-    """The two nodes of an all-to-all share this."""
+    """The two nodes of an all-to-all share this.
+
+    A collective sees only detached tensors, because their graphs hold the process group. gloo drops
+    its tensors on a thread of that group, and aborts if that destroys the group.
+    """
 
     def __init__(self, splits: Splits, wanted: Sequence[bool]) -> None:
         self.splits, self.wanted = splits, wanted
         self._pending: list[tuple[Any, Any]] = []
 
     def start(self, splits: Splits, tensors: Sequence[Tensor | None]) -> None:
-        self._pending = [(None, None) if t is None else splits.all_to_all(t, True) for t in tensors]
+        self._pending = [
+            (None, None) if t is None else splits.all_to_all(t.detach(), True) for t in tensors
+        ]
 
     def finish(self) -> list[Any]:
         pending, self._pending = self._pending, []
         for _, work in pending:
             if work is not None:
                 work.wait()
-        return [rows for rows, _ in pending]
+        return [None if rows is None else rows.detach() for rows, _ in pending]
 
 
 def _refuse_second_derivative() -> None:

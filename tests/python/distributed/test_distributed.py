@@ -529,6 +529,19 @@ def test_compiles_and_runs_under_autocast(run):
     run(check_compiled_and_autocast, sizes=(1, 2))
 
 
+def check_collectives_hold_no_graph():
+    layer = MoE(H, WIDTH, E, K, group=dist.group.WORLD)
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as send:
+        layer(torch.randn(6, H, requires_grad=True))[0].sum().backward()
+    held = [tensor for call in send.call_args_list for tensor in call.args[:2]]
+    assert held and all(tensor.grad_fn is None for tensor in held)
+
+
+def test_no_collective_keeps_the_process_group_alive(run):
+    """A graph holds the group, and gloo aborts if one of its own threads is the last to drop it."""
+    run(check_collectives_hold_no_graph, sizes=(2,))
+
+
 def count_waits():
     """One rank poses as the first of two, and gets back whatever it sends."""
     x, ids, weights, w_up, w_down = (
