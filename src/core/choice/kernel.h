@@ -40,7 +40,9 @@ inline KOrder order_for(const Linear& linear, Kernel kernel) {
 
 /// So many of the activation's columns add up to one of a kernel's `dots`.
 inline int dot_columns(Kernel kernel) {
-  return kernel == Kernel::kSm90PackedGemm ? kPackedDotColumns : kDotColumns;
+  const bool is_narrow = kernel == Kernel::kSm90PackedGemm || kernel == Kernel::kPortableGemm ||
+                         kernel == Kernel::kUnalignedGemm;
+  return is_narrow ? kNarrowDotColumns : kDotColumns;
 }
 
 /// A launcher calls this for a form that it lacks, rather than leave its output unwritten.

@@ -21,7 +21,7 @@ class Backward {
     void* shared = arena.matrix(dtype, rows, greater(layer.width(), layer.hidden())).data;
     weighted_ = {shared, dtype, rows, layer.width()};
     grad_rows_ = {shared, dtype, rows, layer.hidden()};
-    dots_ = arena.matrix(sum_dtype(dtype), rows, ceil_div(layer.width(), kPackedDotColumns));
+    dots_ = arena.matrix(sum_dtype(dtype), rows, ceil_div(layer.width(), kNarrowDotColumns));
     const int64_t widest = greater(layer.up.outputs(), layer.hidden());
     tile_sums_ = gemms_.tile_sums(arena, widest);
     if (!call.choice.has_fp8_products()) return;

@@ -34,7 +34,7 @@ void find_regularity(Packed& packed, const FormatInfo& format) {
   packed.col_shift = col_shift.value_or(0);
   packed.is_regular = row_shift && col_shift && scales_suit_runs(packed, format) &&
                       packed.cols % kRun == 0 && packed.rows > 0 && bytes % 16 == 0 &&
-                      packed.scales.dtype != DType::kFloat64 &&
+                      packed.codes.stride <= kMaxIndex && packed.scales.dtype != DType::kFloat64 &&
                       packed.scales.stride <= kMaxIndex / 4 / (packed.blocks_down + 1);
 }
 

@@ -24,7 +24,7 @@ enum class Epilogue : uint8_t {
 
 /// So many of the activation's columns add up to one of `dots`.
 constexpr int kDotColumns = 64;
-constexpr int kPackedDotColumns = 32;  // This holds in Hopper's packed GEMM.
+constexpr int kNarrowDotColumns = 32;  // The portable GEMM and Hopper's packed one have these.
 
 struct GemmJob {
   Epilogue epilogue;

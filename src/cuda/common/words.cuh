@@ -17,4 +17,14 @@ __device__ __forceinline__ float half_of(uint32_t word, int half) {
   return widen(T{static_cast<uint16_t>(word >> half * 16)});
 }
 
+/// Two lanes whose numbers differ by `mask` transpose their values: the lower one gets both
+/// `first`s, and the upper one both `second`s. The whole warp must call this.
+template <class T>
+__device__ __forceinline__ void swap_across(int mask, T& first, T& second) {
+  const bool is_upper = (lane() & mask) != 0;
+  const T taken = shuffle_xor(is_upper ? first : second, mask);
+  first = is_upper ? taken : first;
+  second = is_upper ? second : taken;
+}
+
 }  // namespace tokenyard::detail::cuda

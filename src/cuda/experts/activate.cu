@@ -32,7 +32,8 @@ __global__ void __launch_bounds__(kRowThreads) activate_kernel(ActivateJob job) 
   for (int64_t col = threadIdx.x % kWarp * kSpan; col < job.width; col += kWarp * kSpan) {
     const GatedTile columns{layout, static_cast<int32_t>(job.width), static_cast<int32_t>(col),
                             kSpan};
-    auto pre = slot < 0 ? PreSpans<T>() : PreSpans<T>::load(row_of<T>(job.pre, row), columns);
+    auto pre =
+        slot < 0 ? PreSpans<T>() : StoredPre<T>::load(row_of<T>(job.pre, row), columns).widened();
     if constexpr (kIsBackward) {
       if (slot >= 0) {
         auto grad = Span<T>::load(row_of<T>(job.grad, row) + col, job.width - col);

@@ -28,6 +28,11 @@ struct ExpertScales {
   __device__ static uint32_t of_col(const Packed& packed, int32_t col) {
     return lesser(col, packed.cols - 1) >> packed.col_shift;
   }
+
+  __device__ void prefetch(uint32_t index) const {
+    prefetch_to_l2(static_cast<const char*>(scales) + index * size_of(dtype));
+    if (zeros != nullptr) prefetch_to_l2(zeros + index);
+  }
 };
 
 /// An e2m1 code times an e4m3 scale is exact in 16 bits, so a kernel that sums along a row may

@@ -11,28 +11,53 @@ namespace tokenyard::detail::cuda {
 constexpr int kSpan = 8;
 
 template <class T>
+__device__ bool is_whole_span(const T* at, int64_t count) {
+  return count >= kSpan && reinterpret_cast<uintptr_t>(at) % kVectorBytes == 0;
+}
+
+/// This is a Span on its way from memory. Only widening it waits for the load.
+template <class T>
+struct StoredSpan {
+  static constexpr int kVectors = kSpan / kPerVector<T>;
+  uint4 vectors[kVectors];
+
+  /// The first `count` columns from `at`, and zeros after them. `count` may be any number.
+  __device__ static StoredSpan load(const T* at, int64_t count) {
+    StoredSpan span;
+    if (is_whole_span(at, count)) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) span.vectors[v] = reinterpret_cast<const uint4*>(at)[v];
+    } else {
+      T values[kSpan];
+#pragma unroll
+      for (int i = 0; i < kSpan; ++i) values[i] = i < count ? at[i] : T{};
+      memcpy(span.vectors, values, sizeof(values));
+    }
+    return span;
+  }
+};
+
+template <class T>
 struct Span {
   Sum<T> values[kSpan] = {};
 
-  /// The first `count` columns from `at`, and zeros after them. `count` may be any number.
-  __device__ static Span load(const T* at, int64_t count) {
+  __device__ static Span of(const StoredSpan<T>& stored) {
     Span span;
-    if (is_whole(at, count)) {
 #pragma unroll
-      for (int first = 0; first < kSpan; first += kPerVector<T>) {
-        const Wide<T> wide(*reinterpret_cast<const uint4*>(at + first));
+    for (int v = 0; v < stored.kVectors; ++v) {
+      const Wide<T> wide(stored.vectors[v]);
 #pragma unroll
-        for (int i = 0; i < kPerVector<T>; ++i) span.values[first + i] = wide.values[i];
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kSpan; ++i) span.values[i] = i < count ? widen(at[i]) : 0;
+      for (int i = 0; i < kPerVector<T>; ++i) span.values[v * kPerVector<T> + i] = wide.values[i];
     }
     return span;
   }
 
+  __device__ static Span load(const T* at, int64_t count) {
+    return of(StoredSpan<T>::load(at, count));
+  }
+
   __device__ void store(T* at, int64_t count) const {
-    if (is_whole(at, count)) {
+    if (is_whole_span(at, count)) {
 #pragma unroll
       for (int first = 0; first < kSpan; first += kPerVector<T>) {
         Wide<T> wide;
@@ -57,22 +82,12 @@ struct Span {
 #pragma unroll
     for (Sum<T>& value : values) value *= weight;
   }
-
- private:
-  __device__ static bool is_whole(const T* at, int64_t count) {
-    return count >= kSpan && reinterpret_cast<uintptr_t>(at) % kVectorBytes == 0;
-  }
 };
 
 /// This is the pre-activation behind one Span of the activation, as GatedTile lays it out.
 template <class T>
 struct PreSpans {
   Span<T> runs[2];
-
-  __device__ static PreSpans load(const T* row, const GatedTile& columns) {
-    return {{Span<T>::load(row + columns.output(0), columns.run_length(0)),
-             Span<T>::load(row + columns.output(kSpan), columns.run_length(1))}};
-  }
 
   __device__ void store(T* row, const GatedTile& columns) const {
     runs[0].store(row + columns.output(0), columns.run_length(0));
@@ -128,6 +143,20 @@ struct PreSpans {
     for (int i = 0; i < 2 * kSpan; ++i)
       result.runs[i % 2].values[i / 2] = runs[i / kSpan].values[i % kSpan];
     return result;
+  }
+};
+
+template <class T>
+struct StoredPre {
+  StoredSpan<T> runs[2];
+
+  __device__ static StoredPre load(const T* row, const GatedTile& columns) {
+    return {{StoredSpan<T>::load(row + columns.output(0), columns.run_length(0)),
+             StoredSpan<T>::load(row + columns.output(kSpan), columns.run_length(1))}};
+  }
+
+  [[nodiscard]] __device__ PreSpans<T> widened() const {
+    return {{Span<T>::of(runs[0]), Span<T>::of(runs[1])}};
   }
 };
 

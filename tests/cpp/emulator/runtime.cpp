@@ -156,9 +156,10 @@ void run_grid(int64_t blocks, int threads, bool reversed, const std::function<vo
 }  // namespace emulator
 
 /// It has the least shared memory of any GPU that we support.
+// It has so few multiprocessors that persistent blocks take many turns on small inputs.
 tokenyard::detail::DeviceInfo tokenyard::detail::device_info() {
   return {
-      .capability = 86, .multiprocessors = 84, .shared_bytes = 99 << 10, .runs_sm90_gemms = false};
+      .capability = 86, .multiprocessors = 2, .shared_bytes = 99 << 10, .runs_sm90_gemms = false};
 }
 
 std::unique_ptr<tokenyard::detail::Link> tokenyard::detail::backend::open_link(const Cuda&) {

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <utility>
 #include <vector>
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): CUDA's names
@@ -36,6 +37,9 @@ inline int __ffs(int bits) {
 }
 inline void atomicOr(uint32_t* word, uint32_t bits) { *word |= bits; }
 inline int32_t atomicAdd(int32_t* word, int32_t value) { return (*word += value) - value; }
+inline uint32_t atomicInc(uint32_t* word, uint32_t last) {
+  return std::exchange(*word, *word >= last ? 0 : *word + 1);
+}
 inline void atomicMax(int32_t* word, int32_t value) { *word = *word < value ? value : *word; }
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 

@@ -1,173 +1,199 @@
-// A warp finishes its accumulators a subtile at a time. They pass through shared memory, so that
-// each lane gets a Span of one row, and reads and writes whole vectors.
+// A warp finishes its accumulators in registers. Each lane has Spans of its rows, so it reads and
+// writes whole vectors.
 #pragma once
 
 #include <cstdint>
 
-#include "cuda/common/words.cuh"
-#include "cuda/gemm/portable/warp_tile.cuh"
+#include "cuda/gemm/portable/config.cuh"
+#include "cuda/gemm/portable/tiles.cuh"
 #include "cuda/gemm/quick_math.cuh"
-#include "cuda/gemm/span.cuh"
-#include "cuda/gemm/tile_order.h"
 
 namespace tokenyard::detail::cuda::portable {
 
-static_assert(kWarpColumns == kDotColumns);
+static_assert(kQuadPlaces == kNarrowDotColumns);
 
-/// The spare columns put the rows that are written together in different banks.
-template <class T>
-using Subtile = Sum<T>[kSubtileRows][kWarpColumns + 8];
-
-/// The weight's outputs from the tile's column `line` on. With halves, a warp has 32 gates and then
-/// their ups.
-__device__ inline ColumnRun outputs_of_line(const GemmJob& job, const GemmTile& tile, int line) {
-  const int32_t first =
-      tile.col + line / kWarpColumns * kWarpColumns / job.accumulators_per_column();
-  const GatedTile own = job.outputs_of(first, kWarpColumns);
-  return {own.output(line % kWarpColumns), own.outputs_left(line % kWarpColumns)};
-}
-
-/// The epilogue needs these facts of the tile's rows. They are read while the products run.
-template <class T>
-struct RowFacts {
-  Sum<T> weights[kTileRows];
-  bool is_live[kTileRows];
-
-  __device__ void load(const GemmJob& job, const GemmTile& tile, int columns) {
-    const bool is_backward = job.epilogue == Epilogue::kActivateBackward;
-    const int32_t row = tile.begin + static_cast<int32_t>(threadIdx.x);
-    if (threadIdx.x >= kTileRows || row >= tile.end) return;
-    weights[threadIdx.x] = job.is_weighted || is_backward ? job.weight<Sum<T>>(row) : job.scale;
-    if (!is_backward) return;
-    is_live[threadIdx.x] = job.source(row) >= 0;
-    const GatedTile pre{job.activation.layout, job.width(), tile.col, columns};
-    for (int run = 0; run < 2; ++run) {
-      for (int col = 0; col < pre.run_length(run); col += 128 / sizeof(T))
-        prefetch_to_l2(row_of<T>(job.pre, row) + pre.output(run * columns) + col);
-    }
-  }
-};
-
-template <class T>
-class SubtileEpilogue {
+template <class C>
+class WarpEpilogue {
  public:
-  __device__ SubtileEpilogue(const GemmJob& job, const Subtile<T>& subtile)
-      : job_(job), subtile_(subtile) {}
-
-  /// This stores the subtile's first `rows` rows as they are, from (row, col) of `out` on.
-  __device__ void store(const Matrix& out, int64_t row, int64_t col, int rows) const {
-    col += lane() % 8 * kSpan;
-#pragma unroll 2
-    for (int r = lane() / 8; r < rows; r += 4)
-      accumulators(r, lane() % 8 * kSpan).store(row_of<T>(out, row + r) + col, out.cols - col);
+  /// Make this before the tile's products, which hide its loads.
+  __device__ WarpEpilogue(const GemmJob& job, const GemmTile& tile) : job_(job), tile_(tile) {
+    const int32_t row = tile.begin + static_cast<int32_t>(threadIdx.x % kTileRows);
+    if (C::kIsGradient || row >= tile.end) return;
+    weight_ = job.is_weighted || is_backward() ? job.weight<Sum<T>>(row) : job.scale;
+    if (!is_backward()) return;
+    source_ = job.source(row);
+    prefetch_pre(row);
   }
 
-  /// This does the same where `out` is stored with its columns as rows.
-  __device__ void store_transposed(const Matrix& out, int64_t row, int64_t col, int rows) const {
-    const int r = lane() % kSubtileRows;
-    const int64_t cols = r < rows ? lesser<int64_t>(out.rows - col, kWarpColumns) : 0;
-    for (int c = lane() / kSubtileRows; c < cols; c += kWarp / kSubtileRows)
-      row_of<T>(out, col + c)[row + r] = narrow<T>(subtile_[r][c]);
+  [[nodiscard]] __device__ int rows() const {
+    if (!C::kIsGradient) return tile_.end - tile_.begin;
+    return static_cast<int>(lesser<int64_t>(job_.rows.cols - tile_.row, kTileRows));
   }
 
-  /// `first` is the subtile's first row in the tile, and `line` its first column.
-  template <bool kIsLinear>
-  __device__ void finish(const GemmTile& tile, const RowFacts<T>& facts, int first,
-                         int line) const {
-    const int rows = lesser(tile.end - tile.begin - first, kSubtileRows);
-    const int32_t row = tile.begin + first;
-    const int64_t col = tile.col + line / job_.accumulators_per_column();
-    switch (kIsLinear ? Epilogue::kLinear : job_.epilogue) {
-      case Epilogue::kLinear:
-        return scale(tile.expert, row, rows, col, facts.weights + first);
-      case Epilogue::kActivate:
-        return activate(tile.expert, row, rows, col);
-      case Epilogue::kActivateBackward:
-        return differentiate(row, rows, col, facts.weights + first, facts.is_live + first);
-      case Epilogue::kWeightGradient:
-        return;
+  /// The whole block must call this.
+  __device__ __forceinline__ void run(typename C::Sums& sums) const {
+    if constexpr (C::kIsGradient) {
+      store_gradient(sums);
+    } else if (C::kIsNarrow || job_.epilogue == Epilogue::kLinear) {
+      scale(sums);
+    } else if (job_.epilogue == Epilogue::kActivate) {
+      if constexpr (!C::kIsPacked || C::B::kIsKMajor) activate(sums);
+    } else {
+      if constexpr (!C::kIsPacked || !C::B::kIsKMajor) differentiate(sums);
     }
   }
 
  private:
-  [[nodiscard]] __device__ Span<T> accumulators(int row, int col) const {
-    Span<T> span;
-    constexpr int kPerLoad = kPerVector<Sum<T>>;
+  using T = typename C::T;
+  using Shape = typename C::Shape;
+  using Sums = typename C::Sums;
+  using Couple = typename Sums::Couple;
+
+  [[nodiscard]] __device__ bool is_backward() const {
+    return !C::kIsNarrow && job_.epilogue == Epilogue::kActivateBackward;
+  }
+
+  __device__ void prefetch_pre(int32_t row) const {
+    const GatedTile pre{job_.activation.layout, job_.width(), tile_.col, Shape::kColumns};
+    for (int run = static_cast<int>(threadIdx.x / kTileRows); run < 2;
+         run += Shape::kThreads / kTileRows) {
+      for (int col = 0; col < pre.run_length(run); col += 128 / sizeof(T))
+        prefetch_to_l2(row_of<T>(job_.pre, row) + pre.output(run * Shape::kColumns) + col);
+    }
+  }
+
+  __device__ __forceinline__ void share_facts_of_rows() const {
+    if (threadIdx.x < kTileRows) {
+      C::shared().weights[threadIdx.x] = weight_;
+      C::shared().is_padding[threadIdx.x] = source_ < 0;
+    }
+    __syncthreads();
+  }
+
+  [[nodiscard]] __device__ Span<T> bias(const ColumnRun& outputs) const {
+    const ConstMatrix& biases = job_.linear.bias;
+    if (biases.data == nullptr) return {};
+    return Span<T>::load(row_of<T>(biases, tile_.expert) + outputs.first, outputs.count);
+  }
+
+  /// This stores a Span in one of the tile's rows of a matrix.
+  __device__ __forceinline__ void store(const Span<T>& span, const Matrix& to, int row,
+                                        const ColumnRun& columns) const {
+    if (row < rows()) span.store(row_of<T>(to, tile_.begin + row) + columns.first, columns.count);
+  }
+
+  [[nodiscard]] __device__ ColumnRun columns_from(int32_t col) const {
+    return {col, job_.width() - col};
+  }
+
+  __device__ __forceinline__ void store_gradient(Sums& sums) const {
+    const Matrix out = job_.out_of(tile_.expert);
+    sums.template for_each_couple<true>(rows(), [&](int couple, const Couple& spans) {
 #pragma unroll
-    for (int i = 0; i < kSpan; i += kPerLoad) {
-      const uint4 vector = *reinterpret_cast<const uint4*>(&subtile_[row][col + i]);
-      memcpy(span.values + i, &vector, kVectorBytes);
-    }
-    return span;
-  }
-
-  __device__ void scale(int32_t expert, int32_t row, int rows, int64_t col,
-                        const Sum<T>* weights) const {
-    col += lane() % 8 * kSpan;
-    const ConstMatrix& biases = job_.linear.bias;
-    const int64_t count = job_.out.cols - col;
-    const auto bias =
-        biases.data != nullptr ? Span<T>::load(row_of<T>(biases, expert) + col, count) : Span<T>();
-#pragma unroll 2
-    for (int r = lane() / 8; r < rows; r += 4) {
-      Span<T> out = accumulators(r, lane() % 8 * kSpan);
-      out.add(bias);
-      out.scale(weights[r]);
-      out.store(row_of<T>(job_.out, row + r) + col, count);
-    }
-  }
-
-  __device__ void activate(int32_t expert, int32_t row, int rows, int64_t col) const {
-    const Activation::Layout layout = job_.activation.layout;
-    const FormulasFor<T> formulas(job_.activation);
-    const int lanes = job_.is_gated() ? 4 : 8;  // So many lanes share a row.
-    const int own = (lane() & (lanes - 1)) * kSpan;
-    const GatedTile in_subtile{layout, lanes * kSpan, own, kSpan};
-    const GatedTile columns{layout, job_.width(), static_cast<int32_t>(col) + own, kSpan};
-    const ConstMatrix& biases = job_.linear.bias;
-    const auto bias = biases.data != nullptr ? PreSpans<T>::load(row_of<T>(biases, expert), columns)
-                                             : PreSpans<T>();
-#pragma unroll 1
-    for (int r = job_.is_gated() ? lane() / 4 : lane() / 8; r < rows; r += kWarp / lanes) {
-      PreSpans<T> pre{{accumulators(r, in_subtile.output(0)),
-                       accumulators(r, in_subtile.output(job_.is_gated() ? kSpan : 0))}};
-      pre.runs[0].add(bias.runs[0]);
-      pre.runs[1].add(bias.runs[1]);
-      if (job_.pre.data != nullptr) pre.store(row_of<T>(job_.pre, row + r), columns);
-      pre.activated(formulas, layout)
-          .store(row_of<T>(job_.out, row + r) + col + own, job_.width() - col - own);
-    }
-  }
-
-  __device__ void differentiate(int32_t row, int rows, int64_t col, const Sum<T>* weights,
-                                const bool* is_live) const {
-    const Activation::Layout layout = job_.activation.layout;
-    const FormulasFor<T> formulas(job_.activation);
-    const int own = lane() % 8 * kSpan;
-    const int64_t count = job_.width() - col - own;
-    const GatedTile columns{layout, job_.width(), static_cast<int32_t>(col) + own, kSpan};
-#pragma unroll 1
-    for (int top = 0; top < rows && col < job_.width(); top += 4) {
-      const int r = top + lane() / 8;
-      PreSpans<T> pre;
-      Span<T> grad;
-      Sum<T> dot = 0;
-      if (r < rows && is_live[r]) {
-        pre = PreSpans<T>::load(row_of<T>(job_.pre, row + r), columns);
-        grad = accumulators(r, own);
-        dot = pre.differentiate(formulas, layout, grad, weights[r], count);
+      for (int s = 0; s < 2; ++s) {
+        if (Sums::row(couple, s) >= rows()) continue;
+        const int64_t row = tile_.row + Sums::row(couple, s);
+        const int64_t col = tile_.col + Sums::place(s);
+        if (C::kIsNarrow && job_.transposes_out) {
+#pragma unroll
+          for (int i = 0; i < kSpan; ++i) {
+            if (col + i < out.rows) row_of<T>(out, col + i)[row] = narrow<T>(spans[s].values[i]);
+          }
+        } else {
+          spans[s].store(row_of<T>(out, row) + col, out.cols - col);
+        }
       }
+    });
+  }
+
+  __device__ __forceinline__ void scale(Sums& sums) const {
+    const auto columns = [&](int s) {
+      const int64_t col = tile_.col + Sums::place(s);
+      return ColumnRun{col, job_.out.cols - col};
+    };
+    const Couple biases = {bias(columns(0)), bias(columns(1))};
+    share_facts_of_rows();
+    sums.template for_each_couple<true>(rows(), [&](int couple, Couple& spans) {
 #pragma unroll
-      for (int mask = 1; mask < 8; mask *= 2) dot += shuffle_xor(dot, mask);
-      if (r >= rows) continue;
-      if (own == 0) row_of<Sum<T>>(job_.dots, row + r)[col / kDotColumns] = dot;
-      pre.store(row_of<T>(job_.grad_pre, row + r), columns);
-      if (job_.out.data != nullptr) grad.store(row_of<T>(job_.out, row + r) + col + own, count);
-    }
+      for (int s = 0; s < 2; ++s) {
+        spans[s].add(biases[s]);
+        spans[s].scale(C::shared().weights[Sums::row(couple, s)]);
+        store(spans[s], job_.out, Sums::row(couple, s), columns(s));
+      }
+    });
+  }
+
+  __device__ __forceinline__ void activate(Sums& sums) const {
+    const FormulasFor<T> formulas(job_.activation);
+    const auto outputs = [&](int s) { return outputs_at<C>(job_, tile_, Sums::place(s)); };
+    const ColumnRun own[] = {outputs(0), outputs(1)};
+    const Couple biases = {bias(own[0]), bias(own[1])};
+    const bool is_gated = job_.is_gated();
+    sums.template for_each_couple<false>(rows(), [&](int couple, Couple& spans) {
+#pragma unroll
+      for (int s = 0; s < 2; ++s) {
+        spans[s].add(biases[s]);
+        if (job_.pre.data != nullptr) store(spans[s], job_.pre, Sums::row(couple, s), own[s]);
+      }
+      // Each of two neighbouring lanes then has both Spans of one row.
+#pragma unroll
+      for (int i = 0; !Sums::kIsWide && is_gated && i < kSpan; ++i)
+        swap_across(1, spans[0].values[i], spans[1].values[i]);
+      // Without a gate, each Span is activated by itself.
+#pragma unroll 1
+      for (int s = 0; s < (is_gated ? 1 : 2); ++s, spans[0] = spans[1]) {
+        const PreSpans<T> pre{{spans[0], spans[1]}};
+        const int32_t col =
+            is_gated ? gated_column<C>(tile_, Sums::place(0)) : tile_.col + Sums::place(s);
+        store(pre.activated(formulas, job_.activation.layout), job_.out,
+              Sums::row(couple, is_gated ? lane() % 2 : s), columns_from(col));
+      }
+    });
+  }
+
+  /// Each Span's loads start while the one before is worked on.
+  __device__ __forceinline__ void differentiate(Sums& sums) const {
+    const Activation::Layout layout = job_.activation.layout;
+    const FormulasFor<T> formulas(job_.activation);
+    const auto columns = [&](int s) {
+      return GatedTile{layout, job_.width(), tile_.col + Sums::place(s), kSpan};
+    };
+    const auto load = [&](int couple, int s) {
+      const int32_t row = tile_.begin + lesser(Sums::row(couple, s), rows() - 1);
+      return StoredPre<T>::load(row_of<T>(job_.pre, row), columns(s));
+    };
+    StoredPre<T> pending = load(0, 0);
+    share_facts_of_rows();
+    sums.template for_each_couple<false>(rows(), [&](int couple, Couple& grads) {
+#pragma unroll
+      for (int s = 0; s < 2; ++s) {
+        PreSpans<T> pre = pending.widened();
+        pending = load(couple + s, 1 - s);
+        const int row = Sums::row(couple, s);
+        const ColumnRun own = columns_from(columns(s).first);
+        Sum<T> dot = 0;
+        if (C::shared().is_padding[row]) {
+          pre = {};
+          grads[s] = {};
+        } else {
+          dot = pre.differentiate(formulas, layout, grads[s], C::shared().weights[row], own.count);
+        }
+        dot += shuffle_xor(dot, 1);
+        dot += shuffle_xor(dot, 2);
+        if (row >= rows() || own.count <= 0) continue;
+        pre.store(row_of<T>(job_.grad_pre, tile_.begin + row), columns(s));
+        if (job_.out.data != nullptr) store(grads[s], job_.out, row, own);
+        if (lane() % 4 == 0)
+          row_of<Sum<T>>(job_.dots, tile_.begin + row)[own.first / kNarrowDotColumns] = dot;
+      }
+    });
   }
 
   const GemmJob& job_;
-  const Subtile<T>& subtile_;
+  GemmTile tile_;
+  // These are facts of one of the tile's rows.
+  Sum<T> weight_ = 0;
+  int32_t source_ = -1;
 };
 
 }  // namespace tokenyard::detail::cuda::portable

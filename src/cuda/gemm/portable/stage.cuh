@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "cuda/common/columns.cuh"
+#include "cuda/common/words.cuh"
 #include "cuda/ptx/tensor_cores.cuh"
 
 namespace tokenyard::detail::cuda::portable {
@@ -31,6 +32,26 @@ struct Stage {
     const int along = kIsKMajor ? at_k : line;
     return vector_at(kIsKMajor ? line : at_k, along / kPerVector<T>) +
            along % kPerVector<T> * static_cast<int>(sizeof(T));
+  }
+
+  /// This moves a place on by multiples of 16 that share no bit with its own line and K. The
+  /// compiler then sees constant offsets, and keeps fewer addresses in registers.
+  __device__ static int moved(int place, int lines, int ks) {
+    return (place ^ (kIsKMajor ? ks : lines) * static_cast<int>(sizeof(T))) +
+           (kIsKMajor ? lines : ks) * kVectors * kVectorBytes;
+  }
+
+  /// This loads 16 lines by 16 of K, in 16-bit values, from the stage at this offset. The corner is
+  /// (line + lines, first_k), where `lines` is a constant. The left operand of mma takes its four
+  /// matrices along the lines first, and two right ones take theirs along K first.
+  template <bool kIsLeft>
+  __device__ __forceinline__ static uint4 fragment(int stage, int line, int lines, int first_k) {
+    const int low = lane() & 8;
+    const int high = lane() / 16 * 8;
+    const int own = at(line + (kIsLeft ? low : high) + (kIsKMajor ? lane() % 8 : 0),
+                       (kIsLeft ? high : low) + (kIsKMajor ? 0 : lane() % 8));
+    return load_matrices<!kIsKMajor>(shared_address(shared_memory<char>()) + stage +
+                                     moved(own, lines, first_k));
   }
 };
 
@@ -74,6 +95,8 @@ class KMajorLoader {
  public:
   using Own = Share<Stage, kThreads>;
 
+  KMajorLoader() = default;
+
   template <class RowOfLine>
   __device__ KMajorLoader(const ConstMatrix& matrix, int32_t size_k, RowOfLine row_of_line)
       : left_(size_k - Own::vector() * kPerVector<T>) {
@@ -113,20 +136,22 @@ class MnMajorLoader {
  public:
   using Own = Share<Stage, kThreads>;
 
+  MnMajorLoader() = default;
+
   template <class RunOfLine>
   __device__ MnMajorLoader(const ConstMatrix& matrix, int32_t begin, int32_t end,
                            const int32_t* sources, RunOfLine run_of_line)
-      : sources_(sources), stride_(matrix.stride), row_(begin + Own::row(0)), end_(end) {
+      : sources_(sources), stride_(matrix.stride), row_(begin), end_(end) {
     const ColumnRun run = run_of_line(Own::vector() * kPerVector<T>);
-    from_ = row_of<T>(matrix, kGathers ? 0 : row_) + run.first;
+    from_ = row_of<T>(matrix, kGathers ? 0 : row_ + Own::row(0)) + run.first;
     count_ = static_cast<int>(lesser<int64_t>(run.count, kPerVector<T>));
-    look_up(rows_, 0);
-    look_up(later_, 1);
+    look_up(0);
+    share_out();
   }
 
   __device__ __forceinline__ void copy(int stage, int i) const {
     const int32_t row = kGathers ? rows_[i] : i * Own::kRowStep;
-    const bool is_live = kGathers ? row >= 0 : row_ + row < end_;
+    const bool is_live = kGathers ? row >= 0 : row_ + Own::row(i) < end_;
     const T* from = kAligned ? rows_on(from_, row, static_cast<int32_t>(stride_ * sizeof(T)))
                              : from_ + row * stride_;
     copy_vector<T, kAligned>(stage + Own::place(i), from, is_live ? count_ : 0);
@@ -135,21 +160,26 @@ class MnMajorLoader {
   __device__ __forceinline__ void advance() {
     row_ += Stage::kTileK;
     if constexpr (!kGathers) from_ += Stage::kTileK * stride_;
-#pragma unroll
-    for (int i = 0; kGathers && i < Own::kCount; ++i) rows_[i] = later_[i];
-    look_up(later_, 1);
+    share_out();
   }
 
  private:
-  using Rows = int32_t[Own::kCount];
+  static constexpr int kPerLane = (Stage::kTileK + kWarp - 1) / kWarp;
 
-  /// Indices are read a whole step early, so that no copy waits for one.
-  __device__ __forceinline__ void look_up(Rows& rows, int steps_ahead) const {
+  /// Each warp reads all indices of a step. It does so a step early, so that no copy waits for one.
+  __device__ __forceinline__ void look_up(int steps_ahead) {
 #pragma unroll
-    for (int i = 0; kGathers && i < Own::kCount; ++i) {
-      const int32_t row = row_ + steps_ahead * Stage::kTileK + i * Own::kRowStep;
-      rows[i] = row >= end_ ? -1 : sources_[row];
+    for (int i = 0; kGathers && i < kPerLane; ++i) {
+      const int32_t later = steps_ahead * Stage::kTileK + i * kWarp + lane();
+      later_[i] = later >= end_ - row_ ? -1 : sources_[row_ + later];
     }
+  }
+
+  __device__ __forceinline__ void share_out() {
+#pragma unroll
+    for (int i = 0; kGathers && i < Own::kCount; ++i)
+      rows_[i] = shuffle(later_[i * Own::kRowStep / kWarp], Own::row(i) % kWarp);
+    look_up(1);
   }
 
   const T* from_;
@@ -158,8 +188,8 @@ class MnMajorLoader {
   int32_t row_;
   int32_t end_;
   int count_;
-  Rows rows_;
-  Rows later_;
+  int32_t rows_[Own::kCount];
+  int32_t later_[kPerLane];
 };
 
 }  // namespace tokenyard::detail::cuda::portable

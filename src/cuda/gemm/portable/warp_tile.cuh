@@ -1,55 +1,24 @@
-// A warp's accumulators are a few subtiles of 16 rows by 64 columns. Whatever multiplies them, a
-// lane holds what the mma instruction gives it: rows lane / 4 and 8 more, and two of every eight
-// columns.
+// A WarpTile adds the products of dense stages to a warp's accumulators.
 #pragma once
 
 #include <cstdint>
 
-#include "core/gemm/schedule.h"
-#include "cuda/common/words.cuh"
-#include "cuda/gemm/portable/stage.cuh"
+#include "cuda/gemm/portable/config.cuh"
 
 namespace tokenyard::detail::cuda::portable {
 
-constexpr int kSubtileRows = 16;
-constexpr int kWarpColumns = 64;
-constexpr int kColumnBlocks = kWarpColumns / 8;
-
-/// A Shape gives a block's warps along M and N, and its pipeline.
-template <int WarpsM, int WarpsN, int TileKBytes, int Stages, int BlocksPerSm,
-          bool IsNarrow = false>
-struct Shape {
-  static constexpr int kWarpsM = WarpsM;
-  static constexpr int kWarpsN = WarpsN;
-  static constexpr int kTileKBytes = TileKBytes;
-  static constexpr int kStages = Stages;
-  static constexpr int kBlocksPerSm = BlocksPerSm;
-  /// A narrow kernel has only the plain epilogues, and can store its result transposed.
-  static constexpr bool kIsNarrow = IsNarrow;
-  static constexpr int kThreads = kWarpsM * kWarpsN * kWarp;
-  static constexpr int kColumns = kWarpsN * kWarpColumns;
-  static constexpr int kSubtiles = kTileRows / kSubtileRows / kWarpsM;
-  static constexpr int kStageBytes = (kTileRows + kColumns) * kTileKBytes;
-
-  __device__ static int warp() { return static_cast<int>(threadIdx.x / kWarp); }
-  __device__ static int column() { return warp() % kWarpsN * kWarpColumns; }
-  /// Warps take subtiles in turn, so that they share the work of a tile with few rows.
-  __device__ static int row(int subtile) {
-    return (subtile * kWarpsM + warp() / kWarpsN) * kSubtileRows;
-  }
-};
-
-/// A and B are the stages of the tile's rows and of its columns.
-template <class T, class Shape, class A, class B>
+template <class C>
 class WarpTile {
- public:
-  Sum<T> accumulators[Shape::kSubtiles][kColumnBlocks][4] = {};
-  /// The subtiles from this one on lie beyond the tile's rows.
-  int live_subtiles;
+  using T = typename C::T;
+  using Shape = typename C::Shape;
+  using A = typename C::A;
+  using B = typename C::B;
+  static constexpr int kColumnBlocks = Shape::kColumnBlocks;
 
-  __device__ explicit WarpTile(int rows)
-      : live_subtiles(greater(rows - Shape::row(0) + Shape::kWarpsM * kSubtileRows - 1, 0) /
-                      (Shape::kWarpsM * kSubtileRows)) {}
+ public:
+  /// It leaves out the subtiles beyond `rows`.
+  __device__ WarpTile(typename C::Sums& sums, int rows)
+      : sums_(sums), live_(Shape::live_subtiles(rows)) {}
 
   /// These hold 16 of K, in 16-bit values.
   struct Fragments {
@@ -62,17 +31,16 @@ class WarpTile {
 
   /// The early slices load the most, so that all is there when it is needed.
   __device__ __forceinline__ static void load(Fragments& to, int stage, int first_k, int slice) {
-    const SharedAddress a = shared_address(shared_memory<char>()) + stage;
-    const int low = lane() / 8 % 2;
-    const int high = lane() / 16;
 #pragma unroll
     for (int s = 0; s < Shape::kSubtiles; ++s) {
-      if (s / 2 == slice) to.a[s] = matrices<A>(a, Shape::row(s) + 8 * low, first_k + 8 * high);
+      if (s / 2 != slice) continue;
+      to.a[s] =
+          A::template fragment<true>(stage, Shape::row(0), s * Shape::kSubtileStride, first_k);
     }
 #pragma unroll
     for (int n = 0; n < kSlices; ++n) {
       if (lesser(n, 2) != slice) continue;
-      to.b[n] = matrices<B>(a + A::kBytes, Shape::column() + 16 * n + 8 * high, first_k + 8 * low);
+      to.b[n] = B::template fragment<false>(stage + A::kBytes, Shape::column(), 16 * n, first_k);
     }
   }
 
@@ -80,9 +48,9 @@ class WarpTile {
   __device__ __forceinline__ void multiply(const Fragments& in, int slice) {
 #pragma unroll
     for (int s = 0; s < Shape::kSubtiles; ++s) {
-      if (!kAllLive && s >= live_subtiles) continue;
-      mma<T>(accumulators[s][2 * slice], in.a[s], in.b[slice].x, in.b[slice].y);
-      mma<T>(accumulators[s][2 * slice + 1], in.a[s], in.b[slice].z, in.b[slice].w);
+      if (!kAllLive && s >= live_) continue;
+      mma<T>(sums_.of(s, 2 * slice), in.a[s], in.b[slice].x, in.b[slice].y);
+      mma<T>(sums_.of(s, 2 * slice + 1), in.a[s], in.b[slice].z, in.b[slice].w);
     }
   }
 
@@ -99,12 +67,12 @@ class WarpTile {
         b[i / 2][i % 2] = word(B{}, stage + A::kBytes, Shape::column() + i / 2 * 8, i % 2 * 4);
 #pragma unroll
       for (int s = 0; s < Shape::kSubtiles; ++s) {
-        if (s >= live_subtiles) break;
+        if (s >= live_) break;
         const int row = Shape::row(s);
         const uint4 a{word(A{}, stage, row, 0), word(A{}, stage, row + 8, 0),
                       word(A{}, stage, row, 4), word(A{}, stage, row + 8, 4)};
 #pragma unroll
-        for (int n = 0; n < kColumnBlocks; ++n) mma_tf32(accumulators[s][n], a, b[n][0], b[n][1]);
+        for (int n = 0; n < kColumnBlocks; ++n) mma_tf32(sums_.of(s, n), a, b[n][0], b[n][1]);
       }
     }
   }
@@ -113,7 +81,7 @@ class WarpTile {
   /// subtiles has its own loop, since a branch within would keep loads from running ahead.
   template <int kLive = Shape::kSubtiles>
   __device__ __forceinline__ void multiply_plainly(int stage) {
-    if (live_subtiles < kLive) {
+    if (live_ < kLive) {
       if constexpr (kLive > 1) multiply_plainly<kLive - 1>(stage);
       return;
     }
@@ -132,7 +100,7 @@ class WarpTile {
         for (int k = 0; k < kPerVector<T>; ++k) {
 #pragma unroll
           for (int i = 0; i < 4 * kLive; ++i)
-            accumulators[i / 4][n][i % 4] += a[i / 2].values[k] * b[i % 2].values[k];
+            sums_.of(i / 4, n)[i % 4] += a[i / 2].values[k] * b[i % 2].values[k];
         }
       }
     }
@@ -141,14 +109,6 @@ class WarpTile {
  private:
   __device__ static const T* pointer(int offset) {
     return reinterpret_cast<const T*>(shared_memory<char>() + offset);
-  }
-
-  /// `line` and `first_k` are the corner of the matrix that this lane gives a row of.
-  template <class Of>
-  __device__ __forceinline__ static uint4 matrices(SharedAddress stage, int line, int first_k) {
-    const int own = lane() % 8;
-    return load_matrices<!Of::kIsKMajor>(
-        stage + (Of::kIsKMajor ? Of::at(line + own, first_k) : Of::at(line, first_k + own)));
   }
 
   template <class Of>
@@ -161,6 +121,9 @@ class WarpTile {
       wide.values[k] = *pointer(stage + Of::at(line, first_k + k));
     return wide;
   }
+
+  typename C::Sums& sums_;
+  int live_;
 };
 
 }  // namespace tokenyard::detail::cuda::portable
