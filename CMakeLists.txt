@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(tokenyard VERSION 0.2.0 LANGUAGES CXX)
+project(tokenyard VERSION 0.3.0 LANGUAGES CXX)
 
 set(TOKENYARD_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if nvcc is found")
 option(TOKENYARD_TORCH "Build the PyTorch binding" OFF)

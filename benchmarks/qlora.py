@@ -22,7 +22,7 @@ def measurements(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         torch.cuda.set_per_process_memory_fraction(limit * 1e9 / total if limit else 1.0)
-        elapsed = whole_models.lora_step_us(model, tokens, args.rank)
+        elapsed = whole_models.lora_step_us(model, tokens, args.rank, args.loss_chunk)
         yield {
             "model": args.model,
             "cache GB": args.cache,
@@ -40,6 +40,7 @@ def main() -> None:
     add("--rank", type=int, default=4)
     add("--tokens", type=int, nargs="+", default=[2048, 4096])
     add("--cache", type=float, help="offload the experts behind a cache of so many GB")
+    add("--loss-chunk", type=int, help="form the logits of so many tokens at a time")
     add("--limit", type=float, nargs="+", help="the GB that torch may take, for each of --tokens")
     report(parser, measurements)
 

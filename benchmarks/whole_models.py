@@ -8,6 +8,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from torch.nn import Parameter
+from torch.nn.functional import cross_entropy
 
 import tokenyard
 from benchmarks import timing
@@ -92,7 +93,17 @@ def decoding_step(model: Any) -> Callable[[], None]:
     return graph.replay
 
 
-def lora_step_us(base: Any, tokens: int, rank: int) -> float:
+def _backward_in_chunks(base: Any, batch: Tensor, chunk: int) -> None:
+    """This backpropagates the model's own loss, with the logits of `chunk` tokens at a time."""
+    hidden, labels = base.model(batch, use_cache=False).last_hidden_state[0, :-1], batch[0, 1:]
+    leaves = [part.detach().requires_grad_() for part in hidden.split(chunk)]
+    for leaf, own in zip(leaves, labels.split(chunk), strict=True):
+        loss = cross_entropy(base.lm_head(leaf).float(), own, reduction="sum")
+        (loss / len(labels)).backward()
+    hidden.backward(torch.cat([leaf.grad for leaf in leaves]))
+
+
+def lora_step_us(base: Any, tokens: int, rank: int, loss_chunk: int | None = None) -> float:
     """It trains adapters on all experts, with gradient checkpointing and AdamW."""
     base.gradient_checkpointing_enable({"use_reentrant": False})
     targets = [f"experts.{name}" for name in STACKS]
@@ -103,7 +114,10 @@ def lora_step_us(base: Any, tokens: int, rank: int) -> float:
     batch = random_tokens(base, tokens)
 
     def step(_: int) -> None:
-        model(batch, labels=batch, use_cache=False).loss.backward()
+        if loss_chunk:
+            _backward_in_chunks(base, batch, loss_chunk)
+        else:
+            model(batch, labels=batch, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 

@@ -10,9 +10,10 @@ namespace tokenyard::detail::cuda {
 
 constexpr int kSpan = 8;
 
-template <class T>
+/// With kIsKnownWhole, the caller has made sure of it.
+template <bool kIsKnownWhole, class T>
 __device__ bool is_whole_span(const T* at, int64_t count) {
-  return count >= kSpan && reinterpret_cast<uintptr_t>(at) % kVectorBytes == 0;
+  return kIsKnownWhole || (count >= kSpan && reinterpret_cast<uintptr_t>(at) % kVectorBytes == 0);
 }
 
 /// This is a Span on its way from memory. Only widening it waits for the load.
@@ -22,9 +23,10 @@ struct StoredSpan {
   uint4 vectors[kVectors];
 
   /// The first `count` columns from `at`, and zeros after them. `count` may be any number.
+  template <bool kIsKnownWhole = false>
   __device__ static StoredSpan load(const T* at, int64_t count) {
     StoredSpan span;
-    if (is_whole_span(at, count)) {
+    if (is_whole_span<kIsKnownWhole>(at, count)) {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) span.vectors[v] = reinterpret_cast<const uint4*>(at)[v];
     } else {
@@ -56,8 +58,9 @@ struct Span {
     return of(StoredSpan<T>::load(at, count));
   }
 
+  template <bool kIsKnownWhole = false>
   __device__ void store(T* at, int64_t count) const {
-    if (is_whole_span(at, count)) {
+    if (is_whole_span<kIsKnownWhole>(at, count)) {
 #pragma unroll
       for (int first = 0; first < kSpan; first += kPerVector<T>) {
         Wide<T> wide;
@@ -89,9 +92,10 @@ template <class T>
 struct PreSpans {
   Span<T> runs[2];
 
+  template <bool kIsKnownWhole = false>
   __device__ void store(T* row, const GatedTile& columns) const {
-    runs[0].store(row + columns.output(0), columns.run_length(0));
-    runs[1].store(row + columns.output(kSpan), columns.run_length(1));
+    runs[0].template store<kIsKnownWhole>(row + columns.output(0), columns.run_length(0));
+    runs[1].template store<kIsKnownWhole>(row + columns.output(kSpan), columns.run_length(1));
   }
 
   template <class Formulas>
@@ -150,9 +154,12 @@ template <class T>
 struct StoredPre {
   StoredSpan<T> runs[2];
 
+  template <bool kIsKnownWhole = false>
   __device__ static StoredPre load(const T* row, const GatedTile& columns) {
-    return {{StoredSpan<T>::load(row + columns.output(0), columns.run_length(0)),
-             StoredSpan<T>::load(row + columns.output(kSpan), columns.run_length(1))}};
+    return {{StoredSpan<T>::template load<kIsKnownWhole>(row + columns.output(0),
+                                                         columns.run_length(0)),
+             StoredSpan<T>::template load<kIsKnownWhole>(row + columns.output(kSpan),
+                                                         columns.run_length(1))}};
   }
 
   [[nodiscard]] __device__ PreSpans<T> widened() const {

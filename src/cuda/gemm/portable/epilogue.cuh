@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
+#include "core/choice/choice.h"
 #include "cuda/gemm/portable/config.cuh"
 #include "cuda/gemm/portable/tiles.cuh"
 #include "cuda/gemm/quick_math.cuh"
@@ -11,6 +13,27 @@
 namespace tokenyard::detail::cuda::portable {
 
 static_assert(kQuadPlaces == kNarrowDotColumns);
+
+/// Most jobs have only whole, aligned Spans, and no activation but SwiGLU in halves. Their epilogue
+/// is unrolled and has no branches, which matters because the tensor cores wait for it.
+inline bool has_plain_epilogue(const GemmJob& job) {
+  const bool activates =
+      job.epilogue == Epilogue::kActivate || job.epilogue == Epilogue::kActivateBackward;
+  return job.width() % kSpan == 0 && is_aligned(job.out, job.out_stride) && is_aligned(job.pre) &&
+         is_aligned(job.grad_pre) &&
+         (!activates || (job.activation.layout == Activation::Layout::kHalves &&
+                         FormulasFor<float>(job.activation).is_swiglu()));
+}
+
+template <class T>
+struct OnlySwiglu : FormulasFor<T> {
+  using FormulasFor<T>::FormulasFor;
+
+  template <class Visit>
+  __device__ __forceinline__ void visit_kind(Visit visit) const {
+    visit(typename FormulasFor<T>::Swiglu{});
+  }
+};
 
 template <class C>
 class WarpEpilogue {
@@ -31,16 +54,12 @@ class WarpEpilogue {
   }
 
   /// The whole block must call this.
-  __device__ __forceinline__ void run(typename C::Sums& sums) const {
-    if constexpr (C::kIsGradient) {
-      store_gradient(sums);
-    } else if (C::kIsNarrow || job_.epilogue == Epilogue::kLinear) {
-      scale(sums);
-    } else if (job_.epilogue == Epilogue::kActivate) {
-      if constexpr (!C::kIsPacked || C::B::kIsKMajor) activate(sums);
-    } else {
-      if constexpr (!C::kIsPacked || !C::B::kIsKMajor) differentiate(sums);
+  __device__ __forceinline__ void run(typename C::Sums& sums, bool is_plain) const {
+    if constexpr (!C::kIsGradient) share_facts_of_rows();
+    if constexpr (C::kAligned && sizeof(T) == 2) {
+      if (is_plain) return finish<true>(sums);
     }
+    finish<false>(sums);
   }
 
  private:
@@ -48,6 +67,9 @@ class WarpEpilogue {
   using Shape = typename C::Shape;
   using Sums = typename C::Sums;
   using Couple = typename Sums::Couple;
+  template <bool kIsPlain>
+  using FormulasOf = std::conditional_t<kIsPlain, OnlySwiglu<T>, FormulasFor<T>>;
+  static constexpr auto kHalves = Activation::Layout::kHalves;
 
   [[nodiscard]] __device__ bool is_backward() const {
     return !C::kIsNarrow && job_.epilogue == Epilogue::kActivateBackward;
@@ -70,6 +92,19 @@ class WarpEpilogue {
     __syncthreads();
   }
 
+  template <bool kIsPlain>
+  __device__ __forceinline__ void finish(Sums& sums) const {
+    if constexpr (C::kIsGradient) {
+      store_gradient<kIsPlain>(sums);
+    } else if (C::kIsNarrow || job_.epilogue == Epilogue::kLinear) {
+      scale<kIsPlain>(sums);
+    } else if (job_.epilogue == Epilogue::kActivate) {
+      if constexpr (!C::kIsPacked || C::B::kIsKMajor) activate<kIsPlain>(sums);
+    } else {
+      if constexpr (!C::kIsPacked || !C::B::kIsKMajor) differentiate<kIsPlain>(sums);
+    }
+  }
+
   [[nodiscard]] __device__ Span<T> bias(const ColumnRun& outputs) const {
     const ConstMatrix& biases = job_.linear.bias;
     if (biases.data == nullptr) return {};
@@ -77,63 +112,69 @@ class WarpEpilogue {
   }
 
   /// This stores a Span in one of the tile's rows of a matrix.
+  template <bool kIsPlain>
   __device__ __forceinline__ void store(const Span<T>& span, const Matrix& to, int row,
                                         const ColumnRun& columns) const {
-    if (row < rows()) span.store(row_of<T>(to, tile_.begin + row) + columns.first, columns.count);
+    if (row < rows() && columns.count > 0)
+      span.template store<kIsPlain>(row_of<T>(to, tile_.begin + row) + columns.first,
+                                    columns.count);
   }
 
   [[nodiscard]] __device__ ColumnRun columns_from(int32_t col) const {
     return {col, job_.width() - col};
   }
 
+  template <bool kIsPlain>
   __device__ __forceinline__ void store_gradient(Sums& sums) const {
     const Matrix out = job_.out_of(tile_.expert);
-    sums.template for_each_couple<true>(rows(), [&](int couple, const Couple& spans) {
+    sums.template for_each_couple<kIsPlain>(rows(), [&](int couple, const Couple& spans) {
 #pragma unroll
       for (int s = 0; s < 2; ++s) {
-        if (Sums::row(couple, s) >= rows()) continue;
         const int64_t row = tile_.row + Sums::row(couple, s);
         const int64_t col = tile_.col + Sums::place(s);
+        if (Sums::row(couple, s) >= rows()) continue;
         if (C::kIsNarrow && job_.transposes_out) {
 #pragma unroll
           for (int i = 0; i < kSpan; ++i) {
             if (col + i < out.rows) row_of<T>(out, col + i)[row] = narrow<T>(spans[s].values[i]);
           }
-        } else {
-          spans[s].store(row_of<T>(out, row) + col, out.cols - col);
+        } else if (col < out.cols) {
+          spans[s].template store<kIsPlain>(row_of<T>(out, row) + col, out.cols - col);
         }
       }
     });
   }
 
+  template <bool kIsPlain>
   __device__ __forceinline__ void scale(Sums& sums) const {
     const auto columns = [&](int s) {
       const int64_t col = tile_.col + Sums::place(s);
       return ColumnRun{col, job_.out.cols - col};
     };
     const Couple biases = {bias(columns(0)), bias(columns(1))};
-    share_facts_of_rows();
-    sums.template for_each_couple<true>(rows(), [&](int couple, Couple& spans) {
+    sums.template for_each_couple<kIsPlain>(rows(), [&](int couple, Couple& spans) {
 #pragma unroll
       for (int s = 0; s < 2; ++s) {
         spans[s].add(biases[s]);
         spans[s].scale(C::shared().weights[Sums::row(couple, s)]);
-        store(spans[s], job_.out, Sums::row(couple, s), columns(s));
+        store<kIsPlain>(spans[s], job_.out, Sums::row(couple, s), columns(s));
       }
     });
   }
 
+  template <bool kIsPlain>
   __device__ __forceinline__ void activate(Sums& sums) const {
-    const FormulasFor<T> formulas(job_.activation);
+    const FormulasOf<kIsPlain> formulas(job_.activation);
     const auto outputs = [&](int s) { return outputs_at<C>(job_, tile_, Sums::place(s)); };
     const ColumnRun own[] = {outputs(0), outputs(1)};
     const Couple biases = {bias(own[0]), bias(own[1])};
-    const bool is_gated = job_.is_gated();
-    sums.template for_each_couple<false>(rows(), [&](int couple, Couple& spans) {
+    const bool is_gated = kIsPlain || job_.is_gated();
+    sums.template for_each_couple<kIsPlain>(rows(), [&](int couple, Couple& spans) {
 #pragma unroll
       for (int s = 0; s < 2; ++s) {
         spans[s].add(biases[s]);
-        if (job_.pre.data != nullptr) store(spans[s], job_.pre, Sums::row(couple, s), own[s]);
+        if (job_.pre.data != nullptr)
+          store<kIsPlain>(spans[s], job_.pre, Sums::row(couple, s), own[s]);
       }
       // Each of two neighbouring lanes then has both Spans of one row.
 #pragma unroll
@@ -145,25 +186,27 @@ class WarpEpilogue {
         const PreSpans<T> pre{{spans[0], spans[1]}};
         const int32_t col =
             is_gated ? gated_column<C>(tile_, Sums::place(0)) : tile_.col + Sums::place(s);
-        store(pre.activated(formulas, job_.activation.layout), job_.out,
-              Sums::row(couple, is_gated ? lane() % 2 : s), columns_from(col));
+        store<kIsPlain>(pre.activated(formulas, kIsPlain ? kHalves : job_.activation.layout),
+                        job_.out, Sums::row(couple, is_gated ? lane() % 2 : s), columns_from(col));
       }
     });
   }
 
   /// Each Span's loads start while the one before is worked on.
+  template <bool kIsPlain>
   __device__ __forceinline__ void differentiate(Sums& sums) const {
-    const Activation::Layout layout = job_.activation.layout;
-    const FormulasFor<T> formulas(job_.activation);
+    const Activation::Layout layout = kIsPlain ? kHalves : job_.activation.layout;
+    const FormulasOf<kIsPlain> formulas(job_.activation);
     const auto columns = [&](int s) {
       return GatedTile{layout, job_.width(), tile_.col + Sums::place(s), kSpan};
     };
     const auto load = [&](int couple, int s) {
       const int32_t row = tile_.begin + lesser(Sums::row(couple, s), rows() - 1);
-      return StoredPre<T>::load(row_of<T>(job_.pre, row), columns(s));
+      GatedTile own = columns(s);
+      if (kIsPlain) own.first = lesser<int64_t>(own.first, job_.width() - kSpan);
+      return StoredPre<T>::template load<kIsPlain>(row_of<T>(job_.pre, row), own);
     };
     StoredPre<T> pending = load(0, 0);
-    share_facts_of_rows();
     sums.template for_each_couple<false>(rows(), [&](int couple, Couple& grads) {
 #pragma unroll
       for (int s = 0; s < 2; ++s) {
@@ -181,8 +224,8 @@ class WarpEpilogue {
         dot += shuffle_xor(dot, 1);
         dot += shuffle_xor(dot, 2);
         if (row >= rows() || own.count <= 0) continue;
-        pre.store(row_of<T>(job_.grad_pre, tile_.begin + row), columns(s));
-        if (job_.out.data != nullptr) store(grads[s], job_.out, row, own);
+        pre.template store<kIsPlain>(row_of<T>(job_.grad_pre, tile_.begin + row), columns(s));
+        if (job_.out.data != nullptr) store<kIsPlain>(grads[s], job_.out, row, own);
         if (lane() % 4 == 0)
           row_of<Sum<T>>(job_.dots, tile_.begin + row)[own.first / kNarrowDotColumns] = dot;
       }

@@ -53,17 +53,21 @@ class Feed {
   [[nodiscard]] __device__ int first_stage_of_b() const { return first_of_b_; }
 
   /// The whole block waits for the oldest stage, and for all to be done with the one before.
-  __device__ __forceinline__ static void await_stage() {
+  __device__ __forceinline__ int await_stage() {
     await_copies<Shape::kStages - 2>();
     __syncthreads();
+    return Shape::stage_after(written_);
   }
 
   /// A step's copies are cut into `parts`, to mingle with the products. They go on past the end of
   /// K, where they write zeros.
   __device__ __forceinline__ void copy(int part, int parts) {
-    constexpr int kOfA = C::LoadA::Own::kCount;
+    constexpr int kOfA = RowsOfA::kCount;
     constexpr int kCopies = kOfA + C::LoadB::Own::kCount;
     const bool copies_b = !kHasSlowerB || (steps_done_ & mask_of_b_) == 0;
+    if constexpr (C::kIsGradient) {
+      if (part == 0) a_.begin_step(), b_.begin_step();
+    }
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       if (i * parts / kCopies != part) continue;
@@ -80,25 +84,40 @@ class Feed {
     ++steps_done_;
   }
 
-  /// So many steps can be copied before the next call to move_on_if_done().
-  [[nodiscard]] __device__ int steps_left() const { return steps_left_; }
-
-  /// After a tile's K comes its LoRA's, and then the next tile.
-  __device__ __forceinline__ void move_on_if_done() {
-    if (steps_left_ > 0) [[likely]]
-      return;
-    is_low_ = !C::kIsGradient && !is_low_ && job_.low_size_k() > 0;
-    if (!is_low_) tile_ = queue_.next_or_empty();
-    aim();
+  /// This has run(count) take so many steps in all, and then skips the idle ones. The feed is aimed
+  /// anew between those calls, which keeps that code out of the inner loops.
+  template <class Run>
+  __device__ __forceinline__ void in_turns(int steps, int idle, Run run) {
+#pragma unroll 1
+    while (steps + idle > 0) {
+      const int count = lesser(steps, steps_left_);
+      run(count);
+      steps -= count;
+#pragma unroll 1
+      for (; idle > 0 && steps_left_ > 0; --idle) {
+        await_stage();
+        copy(0, 1);
+      }
+      move_on_if_done();
+    }
   }
 
  private:
   using T = typename C::T;
   using Shape = typename C::Shape;
+  using RowsOfA = typename C::LoadA::Own;
   static constexpr bool kHasSlowerB = C::kIsPacked && C::B::kIsKMajor;
 
   [[nodiscard]] __device__ int written_of_b() const {
     return kHasSlowerB ? written_of_b_ : written_;
+  }
+
+  /// After a tile's K comes its LoRA's, and then the next tile.
+  __device__ __forceinline__ void move_on_if_done() {
+    if (steps_left_ > 0) return;
+    is_low_ = !C::kIsGradient && !is_low_ && job_.low_size_k() > 0;
+    if (!is_low_) tile_ = queue_.next_or_empty();
+    aim();
   }
 
   __device__ __forceinline__ void aim() {
@@ -112,8 +131,8 @@ class Feed {
       b_ = along_rows<typename C::LoadB>(job_.right, tile_.col);
     } else {
       const int32_t size_k = is_low_ ? job_.low_size_k() : job_.size_k();
-      a_ = {is_low_ ? job_.low_rows : job_.rows, size_k, [&](int line) {
-              const int32_t row = tile_.begin + line;
+      a_ = {is_low_ ? job_.low_rows : job_.rows, size_k, [&](int i) {
+              const int32_t row = tile_.begin + RowsOfA::row(i);
               return row >= tile_.end ? -1 : is_low_ ? row : job_.source(row);
             }};
       aim_at_weight(size_k);
@@ -137,7 +156,8 @@ class Feed {
                   : (is_low_ ? job_.low_linear : job_.linear).of(tile_.expert);
     mask_of_b_ = (1 << shift) - 1;
     if constexpr (C::B::kIsKMajor) {
-      b_ = {weight, size_k >> shift, [&](int line) {
+      b_ = {weight, size_k >> shift, [&](int i) {
+              const int line = C::LoadB::Own::row(i);
               const ColumnRun outputs = outputs_at<C>(job_, tile_, C::Sums::place_of_line(line));
               return outputs.count > 0 ? outputs.first : -1;
             }};

@@ -19,7 +19,8 @@ namespace tokenyard::detail::cuda::portable {
 
 template <class C>
 __global__ void __launch_bounds__(C::Shape::kThreads, C::Shape::kBlocksPerSm)
-    gemm_kernel(const __grid_constant__ GemmJob job, const __grid_constant__ TileOrder order) {
+    gemm_kernel(const __grid_constant__ GemmJob job, const __grid_constant__ TileOrder order,
+                bool is_plain) {
   await_inputs();
   TileQueue queue(job.schedule, order);
   if (!queue.start()) return;
@@ -30,7 +31,7 @@ __global__ void __launch_bounds__(C::Shape::kThreads, C::Shape::kBlocksPerSm)
     typename C::Sums sums;
     mainloop.multiply(sums, epilogue.rows());
     const uint32_t claimed = queue.claim();
-    epilogue.run(sums);
+    epilogue.run(sums, is_plain);
     has_tile = queue.advance(claimed, C::shared().claim);
   }
   commit_copies();
@@ -44,7 +45,8 @@ void launch_form(const Cuda& device, const GemmJob& job) {
   const int64_t resident = int64_t{device_info().multiprocessors} * Shape::kBlocksPerSm;
   Block block(Shape::kThreads, sizeof(typename C::Shared));
   block.prefers_shared = Shape::kBlocksPerSm > 1;
-  launch<gemm_kernel<C>>(device, lesser(order.most(job.schedule), resident), block, job, order);
+  launch<gemm_kernel<C>>(device, lesser(order.most(job.schedule), resident), block, job, order,
+                         has_plain_epilogue(job));
 }
 
 template <class T, class Shape, Operands kOperands = Operands::kAligned>

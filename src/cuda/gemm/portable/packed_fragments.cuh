@@ -4,14 +4,10 @@
 
 #include <cstdint>
 
+#include "cuda/gemm/portable/fragments.cuh"
 #include "cuda/gemm/portable/warp_scales.cuh"
 
 namespace tokenyard::detail::cuda::portable {
-
-/// These are the right operands of a warp's four blocks of lines, for each eight of 16 of K.
-struct WeightFragments {
-  uint32_t pairs[4][2] = {};
-};
 
 template <class Word>
 __device__ __forceinline__ Word shared_word(int offset) {
@@ -37,9 +33,9 @@ class CodeFragments {
       C::B::kIsKMajor ? C::Shape::kTileKBytes / Format::kRunBytes : 1;
 
   /// This dequantises one half of a step. B's part of a stage starts at `stage`.
-  __device__ __forceinline__ static WeightFragments load(int stage, int step, int half,
-                                                         const LaneScales<C>& scales) {
-    WeightFragments out;
+  __device__ __forceinline__ static RightFragments<C> load(int stage, int step, int half,
+                                                           const LaneScales<C>& scales) {
+    RightFragments<C> out;
     if constexpr (C::B::kIsKMajor) {
       const int first =
           (step & (kStepsPerStage - 1)) * Format::kRunBytes + half * Format::kRunBytes / 2;
@@ -108,23 +104,17 @@ class CodeFragments {
 
 /// This loads a LoRA's dense factor, with its outputs in the same lines as the codes'.
 template <class C>
-__device__ __forceinline__ WeightFragments load_low_rank(int stage, int first_k) {
-  WeightFragments out;
+__device__ __forceinline__ RightFragments<C> load_low_rank(int stage, int first_k) {
+  if constexpr (C::B::kIsKMajor) return RightFragments<C>::load(stage, first_k);
+  RightFragments<C> out;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    if constexpr (C::B::kIsKMajor) {
-      const uint4 words =
-          C::B::template fragment<false>(stage, C::Shape::column(), 16 * i, first_k);
+    uint64_t rows[2];
+    load_neighbours<C>(rows, stage, first_k + 8 * i, 2 * (C::Shape::column() + lane() / 4 * 4));
 #pragma unroll
-      for (int w = 0; w < 4; ++w) out.pairs[2 * i + w / 2][w % 2] = word_of(words, w);
-    } else {
-      uint64_t rows[2];
-      load_neighbours<C>(rows, stage, first_k + 8 * i, 2 * (C::Shape::column() + lane() / 4 * 4));
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        out.pairs[j][i] = permute_bytes(rows[0] >> j / 2 * 32, rows[1] >> j / 2 * 32,
-                                        j % 2 == 0 ? 0x5410 : 0x7632);
-      }
+    for (int j = 0; j < 4; ++j) {
+      out.pairs[j][i] =
+          permute_bytes(rows[0] >> j / 2 * 32, rows[1] >> j / 2 * 32, j % 2 == 0 ? 0x5410 : 0x7632);
     }
   }
   return out;

@@ -34,10 +34,12 @@ struct Stage {
            along % kPerVector<T> * static_cast<int>(sizeof(T));
   }
 
-  /// This moves a place on by multiples of 16 that share no bit with its own line and K. The
+  /// This moves a place on by multiples of 8 that share no bit with its own line and K. The
   /// compiler then sees constant offsets, and keeps fewer addresses in registers.
   __device__ static int moved(int place, int lines, int ks) {
-    return (place ^ (kIsKMajor ? ks : lines) * static_cast<int>(sizeof(T))) +
+    constexpr int kSwapped = 7 * kVectorBytes;
+    const int along = (kIsKMajor ? ks : lines) * static_cast<int>(sizeof(T));
+    return (place ^ (along & kSwapped)) + (along & ~kSwapped) +
            (kIsKMajor ? lines : ks) * kVectors * kVectorBytes;
   }
 
@@ -88,8 +90,8 @@ struct Share {
   }
 };
 
-/// This loads an operand whose rows in memory are the lines. row_of_line(line) is such a row, or
-/// -1.
+/// This loads an operand whose rows in memory are the lines. row_of_copy(i) is the row for this
+/// thread's i-th line, or -1.
 template <class T, class Stage, int kThreads, bool kAligned>
 class KMajorLoader {
  public:
@@ -97,12 +99,12 @@ class KMajorLoader {
 
   KMajorLoader() = default;
 
-  template <class RowOfLine>
-  __device__ KMajorLoader(const ConstMatrix& matrix, int32_t size_k, RowOfLine row_of_line)
+  template <class RowOfCopy>
+  __device__ KMajorLoader(const ConstMatrix& matrix, int32_t size_k, RowOfCopy row_of_copy)
       : left_(size_k - Own::vector() * kPerVector<T>) {
 #pragma unroll
     for (int i = 0; i < Own::kCount; ++i) {
-      const int64_t row = row_of_line(Own::row(i));
+      const int64_t row = row_of_copy(i);
       from_[i] = row_of<T>(matrix, greater<int64_t>(row, 0)) + Own::vector() * kPerVector<T>;
       live_ |= row >= 0 ? 1U << i : 0;
     }
@@ -146,7 +148,14 @@ class MnMajorLoader {
     from_ = row_of<T>(matrix, kGathers ? 0 : row_ + Own::row(0)) + run.first;
     count_ = static_cast<int>(lesser<int64_t>(run.count, kPerVector<T>));
     look_up(0);
-    share_out();
+  }
+
+  /// Call this before a step's copies.
+  __device__ __forceinline__ void begin_step() {
+#pragma unroll
+    for (int i = 0; kGathers && i < Own::kCount; ++i)
+      rows_[i] = shuffle(later_[i * Own::kRowStep / kWarp], Own::row(i) % kWarp);
+    look_up(1);
   }
 
   __device__ __forceinline__ void copy(int stage, int i) const {
@@ -160,7 +169,6 @@ class MnMajorLoader {
   __device__ __forceinline__ void advance() {
     row_ += Stage::kTileK;
     if constexpr (!kGathers) from_ += Stage::kTileK * stride_;
-    share_out();
   }
 
  private:
@@ -173,13 +181,6 @@ class MnMajorLoader {
       const int32_t later = steps_ahead * Stage::kTileK + i * kWarp + lane();
       later_[i] = later >= end_ - row_ ? -1 : sources_[row_ + later];
     }
-  }
-
-  __device__ __forceinline__ void share_out() {
-#pragma unroll
-    for (int i = 0; kGathers && i < Own::kCount; ++i)
-      rows_[i] = shuffle(later_[i * Own::kRowStep / kWarp], Own::row(i) % kWarp);
-    look_up(1);
   }
 
   const T* from_;
