@@ -10,9 +10,8 @@ namespace {
 
 // Streaming wins up to these many slots an expert, on average. They come from timing both ways.
 constexpr int64_t kStreamedOnGpu = 2;
-constexpr int64_t kStreamedPackedOnGpu = 20;
-constexpr int64_t kStreamedPackedOnHopper = 4;
-constexpr int64_t kStreamedInWideTeams = 32;
+constexpr int64_t kStreamedPackedOnGpu = 32;
+constexpr int64_t kStreamedAdaptedOnHopper = 4;
 constexpr int64_t kStreamedOnCpu = 12;
 constexpr int64_t kStreamedBesideAmx = 5;
 constexpr int64_t kStreamedTransposedOnCpu = 8;
@@ -50,8 +49,9 @@ int64_t streamed_per_expert(const Layer& layer, const Machine& machine) {
   }
   const auto is_slow = [](const Linear& of) { return of.packed.is_present && !has_fast_codes(of); };
   if (layer.packed_values() == 0 || is_slow(layer.up) || is_slow(layer.down)) return kStreamedOnGpu;
-  if (suits_wide_teams(layer, machine)) return kStreamedInWideTeams;
-  return fills_hopper(layer, machine) ? kStreamedPackedOnHopper : kStreamedPackedOnGpu;
+  return fills_hopper(layer, machine) && !suits_wide_teams(layer, machine)
+             ? kStreamedAdaptedOnHopper
+             : kStreamedPackedOnGpu;
 }
 
 Product stream_kernel(const Linear& linear, const ConstMatrix& in, int64_t width, int32_t team,

@@ -7,7 +7,7 @@ namespace tokenyard::detail {
 namespace {
 
 /// From this many rows an expert, the portable GEMM is quicker on weights dequantised once.
-constexpr int64_t kRowsForDequantizingFirst = 768;
+constexpr int64_t kRowsForDequantizingFirst = 640;
 /// Scratch holds an eighth of the weights' values. A weight that has no other way gets at least
 /// this many, so that small experts do not take a launch each.
 constexpr int64_t kFewestStagedValues = 4 << 20;
@@ -61,6 +61,12 @@ bool portable_takes_vectors(const GemmJob& job, int64_t width) {
   return job.dtype() != DType::kFloat64 && is_aligned(job.rows) && is_aligned(job.right) &&
          is_aligned(job.low_rows) && has_vectors(job.linear) && has_vectors(job.low_linear) &&
          (!splits_rows || width * size_of(job.dtype()) % 16 == 0);
+}
+
+/// This says whether so many rows give every multiprocessor a tile of the portable GEMM.
+bool fills_gpu(const Linear& linear, int64_t rows, const Machine& machine) {
+  return ceil_div(rows, kTileRows) * ceil_div(linear.outputs(), kPortableColumns) >=
+         machine.gpu.value_or(DeviceInfo{}).multiprocessors;
 }
 
 /// This is the quickest kernel that a weight allows. An absent weight allows any.
@@ -120,16 +126,18 @@ Product choose_gemm(const Linear& linear, int32_t num_experts, int64_t num_rows,
   const bool must = !linear.packed.is_present ? values > linear.weight.rows * linear.weight.cols
                     : machine.gpu             ? !has_fast_codes(linear)
                                               : !linear.packed.is_regular;
-  const bool pays = linear.packed.is_present && direct.kernel == Kernel::kPortableGemm &&
-                    sm90_obstacle(linear, num_experts).empty() &&
-                    num_rows >= kRowsForDequantizingFirst * num_experts;
   const int64_t room =
       std::max({all_values / 8, must ? values : 0, must ? kFewestStagedValues : 0});
-  if (!(must || pays) || room < values) return direct;
+  const int64_t at_a_time = std::min<int64_t>(room / values, num_experts);
+  const bool pays = linear.packed.is_present && direct.kernel == Kernel::kPortableGemm &&
+                    sm90_obstacle(linear, num_experts).empty() &&
+                    num_rows >= kRowsForDequantizingFirst * num_experts &&
+                    fills_gpu(linear, num_rows / num_experts * at_a_time, machine);
+  if (!must && !pays) return direct;
   const int64_t rows = linear.weight.rows;
   Product dense =
       for_weight({{nullptr, dtype, rows, values / rows}, values}, num_experts, dtype, machine);
-  dense.staged_experts = static_cast<int32_t>(std::min<int64_t>(room / values, num_experts));
+  dense.staged_experts = static_cast<int32_t>(at_a_time);
   return dense;
 }
 

@@ -29,6 +29,8 @@ enum class Kernel : uint8_t {
 
 /// A job of at most this many columns is like a LoRA's, whose time is that of reading its rows.
 constexpr int kNarrowColumns = 64;
+/// The portable GEMM's tiles have so many columns.
+constexpr int kPortableColumns = 256;
 
 std::string_view name_of(Kernel kernel);
 

@@ -79,10 +79,10 @@ TEST(Choice, PackedWeightsStreamLongerUnlessHoppersGemmFillsTheGpu) {
   expect_switch(adapted, kHopper, 4 * 128, kPackedStream, kSm90PackedGemm);
   expect_switch(packed_layer(), kHopper, 3 * 128 - 1, kPackedStream, kWideTeamStream);
   expect_switch(packed_layer(11), kHopper, 32 * 11, kWideTeamStream, kSm90PackedGemm);
-  expect_switch(packed_layer(10), kHopper, 20 * 10, kTeamStream, kSm90PackedGemm);
+  expect_switch(packed_layer(10), kHopper, 32 * 10, kTeamStream, kSm90PackedGemm);
   for (const Machine& machine : {kAmpere, kPortableHopper}) {
     expect_switch(packed_layer(), machine, 7 * 128, kPackedStream, kTeamStream);
-    expect_switch(packed_layer(), machine, 20 * 128, kTeamStream, kPortableGemm);
+    expect_switch(packed_layer(), machine, 32 * 128, kTeamStream, kPortableGemm);
   }
   expect_switch({packed(1532, 2048), packed(2048, 766), 128}, kHopper, 2 * 128, kPlainStream,
                 kSm90Gemm);
@@ -163,8 +163,10 @@ TEST(Choice, WeightsAreDequantisedFirstOnlyWhereNoKernelReadsThemQuickly) {
   const auto at_a_time = [](const Layer& layer, int64_t rows_per_expert, const Machine& machine) {
     return for_slots(layer, rows_per_expert * layer.num_experts, machine).up.staged_experts;
   };
-  EXPECT_EQ(at_a_time(packed_layer(), 767, kAmpere), 0);
-  EXPECT_EQ(at_a_time(packed_layer(), 768, kAmpere), 24);
+  EXPECT_EQ(at_a_time(packed_layer(), 639, kAmpere), 0);
+  EXPECT_EQ(at_a_time(packed_layer(), 640, kAmpere), 24);
+  EXPECT_EQ(at_a_time(packed_layer(16), 640, kAmpere), 0);
+  EXPECT_EQ(at_a_time(packed_layer(16), 1280, kAmpere), 3);
   EXPECT_EQ(at_a_time(packed_layer(), 1 << 14, kHopper), 0);
   EXPECT_EQ(at_a_time(packed_layer(), 1 << 14, kCpu), 0);
   for (const Machine& machine : {kCpu, kHopper})

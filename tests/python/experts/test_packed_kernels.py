@@ -65,6 +65,23 @@ def test_sizes_and_layouts(experts, tokens, layout, format, block, dtype, hidden
     assert_matches(ours, twin, *tensors, compare=partial(assert_layer_close, dtype=dtype))
 
 
+@pytest.mark.each_gemm
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("layout", ["halves", "interleaved"])
+@pytest.mark.parametrize(("tokens", "hidden", "width"), [(2500, 1056, 544), (9000, 64, 32)])
+def test_the_portable_gemm_has_the_bits_of_unpacked_weights(format, layout, tokens, hidden, width):
+    """Each multiprocessor takes several tiles, and the second shape's are shorter than the ring."""
+    if gemm() != "portable":
+        pytest.skip("Hopper's packed GEMM adds in another order")
+    ids, stacks, tensors = packed_problem(format, tokens, hidden=hidden, width=width, experts=MANY)
+    plan, activation = ty.plan(ids, MANY), Activation("silu", layout)
+    leaves, results = [t.requires_grad_() for t in tensors], []
+    for own in stacks, [weight.dequantize(BF16) for weight in stacks]:
+        y = layer(ty, plan, own, activation)(*leaves)
+        results.append([y, *torch.autograd.grad(y, leaves, leaves[0])])
+    assert_all_equal(*results)
+
+
 @pytest.mark.parametrize("rank", [3, 16, 72])
 @pytest.mark.parametrize("capacity", [None, 7, 200])
 @pytest.mark.parametrize(

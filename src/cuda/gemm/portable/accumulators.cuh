@@ -43,11 +43,12 @@ class Accumulators {
 
   // These say where in the tile a couple's Span lies.
   __device__ static int row(int couple, int span) {
-    return Shape::row(kIsWide ? couple / 2 : couple) + 8 * (kIsWide ? couple % 2 : span) +
-           lane() / 4;
+    return opaque(Shape::row(0) + lane() / 4) +
+           (kIsWide ? couple / 2 : couple) * Shape::kSubtileStride +
+           8 * (kIsWide ? couple % 2 : span);
   }
   __device__ static int place(int span) {
-    return Shape::column() + (kIsWide ? span * kQuadPlaces : 0) + lane() % 4 * kSpan;
+    return opaque(Shape::column() + lane() % 4 * kSpan) + (kIsWide ? span * kQuadPlaces : 0);
   }
 
   /// The whole warp calls visit(couple, spans) for its couples, as far as a tile of `rows` may have

@@ -20,6 +20,7 @@ enum class Operands : uint8_t { kAligned, kUnaligned, kTf32 };
 using HalfShape = Shape<2, 4, 64, 64, 4, 1>;
 /// Each warp has outputs of its own, so every code is dequantised once.
 using PackedShape = Shape<1, 8, kRun, 64, 4, 1>;
+static_assert(HalfShape::kColumns == kPortableColumns && PackedShape::kColumns == kPortableColumns);
 /// Three blocks share a multiprocessor, to keep as many rows in flight as they can. It has only the
 /// plain epilogues, and can store its result transposed.
 using NarrowShape = Shape<4, 1, kNarrowColumns, 128, 3, 3>;
@@ -28,11 +29,15 @@ using FloatShape = Shape<2, 4, 64, 64, 3, 1>;
 /// This serves float64, whose accumulators take twice the registers, and unaligned operands.
 using PlainShape = Shape<8, 1, 64, 128, 3, 1>;
 
-template <class Element, class BlockShape, Operands kOperands, Form kForm>
+/// A weight's rows are usually activated, and its columns differentiated. A transposed weight has
+/// it the other way round, which takes kernels of its own: one with both epilogues would spill.
+template <class Element, class BlockShape, Operands kOperands, Form kForm, bool kIsCrossed = false>
 struct Config {
   using T = Element;
   using Shape = BlockShape;
   static constexpr bool kIsGradient = kForm == Form::kGathersLeft || kForm == Form::kGathersRight;
+  static constexpr bool kActivates = (kForm == Form::kWeightRows) != kIsCrossed;
+  static constexpr bool kScales = !kIsCrossed;
   static constexpr bool kIsPacked = std::is_same_v<Shape, PackedShape>;
   static constexpr bool kIsNarrow = std::is_same_v<Shape, NarrowShape>;
   static constexpr bool kAligned = kOperands != Operands::kUnaligned;

@@ -72,7 +72,7 @@ class WarpEpilogue {
   static constexpr auto kHalves = Activation::Layout::kHalves;
 
   [[nodiscard]] __device__ bool is_backward() const {
-    return !C::kIsNarrow && job_.epilogue == Epilogue::kActivateBackward;
+    return !C::kIsNarrow && !C::kActivates && job_.epilogue == Epilogue::kActivateBackward;
   }
 
   __device__ void prefetch_pre(int32_t row) const {
@@ -96,12 +96,12 @@ class WarpEpilogue {
   __device__ __forceinline__ void finish(Sums& sums) const {
     if constexpr (C::kIsGradient) {
       store_gradient<kIsPlain>(sums);
-    } else if (C::kIsNarrow || job_.epilogue == Epilogue::kLinear) {
+    } else if (C::kIsNarrow || (C::kScales && job_.epilogue == Epilogue::kLinear)) {
       scale<kIsPlain>(sums);
-    } else if (job_.epilogue == Epilogue::kActivate) {
-      if constexpr (!C::kIsPacked || C::B::kIsKMajor) activate<kIsPlain>(sums);
+    } else if constexpr (C::kActivates) {
+      activate<kIsPlain>(sums);
     } else {
-      if constexpr (!C::kIsPacked || !C::B::kIsKMajor) differentiate<kIsPlain>(sums);
+      differentiate<kIsPlain>(sums);
     }
   }
 

@@ -132,7 +132,7 @@ class Feed {
     } else {
       const int32_t size_k = is_low_ ? job_.low_size_k() : job_.size_k();
       a_ = {is_low_ ? job_.low_rows : job_.rows, size_k, [&](int i) {
-              const int32_t row = tile_.begin + RowsOfA::row(i);
+              const int32_t row = tile_.begin + opaque(RowsOfA::row(0)) + i * RowsOfA::kRowStep;
               return row >= tile_.end ? -1 : is_low_ ? row : job_.source(row);
             }};
       aim_at_weight(size_k);
@@ -157,7 +157,8 @@ class Feed {
     mask_of_b_ = (1 << shift) - 1;
     if constexpr (C::B::kIsKMajor) {
       b_ = {weight, size_k >> shift, [&](int i) {
-              const int line = C::LoadB::Own::row(i);
+              using Own = typename C::LoadB::Own;
+              const int line = opaque(Own::row(0)) + i * Own::kRowStep;
               const ColumnRun outputs = outputs_at<C>(job_, tile_, C::Sums::place_of_line(line));
               return outputs.count > 0 ? outputs.first : -1;
             }};

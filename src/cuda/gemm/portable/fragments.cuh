@@ -48,7 +48,7 @@ class Fragments {
   }
 
   /// This multiplies what it holds. It takes `next` and a block of K from the stage's A in its
-  /// place, and issues that block's share of the feed's copies between the products.
+  /// place, and issues that block's share of the feed's copies.
   template <int kLive>
   __device__ __forceinline__ void advance(const RightFragments<C>& next, int stage, int block,
                                           Feed<C>& feed) {
@@ -56,8 +56,8 @@ class Fragments {
     for (int s = 0; s < kLive; ++s) {
       multiply(s);
       left_[s] = load_left(stage, s, 16 * block);
-      feed.copy(block * kLive + s, C::kTileK / 16 * kLive);
     }
+    feed.copy(block, C::kTileK / 16);
     right_ = next;
   }
 

@@ -49,13 +49,26 @@ void launch_form(const Cuda& device, const GemmJob& job) {
                          has_plain_epilogue(job));
 }
 
+inline bool is_crossed(const GemmJob& job) {
+  return job.epilogue ==
+         (job.linear.transposed ? Epilogue::kActivate : Epilogue::kActivateBackward);
+}
+
+template <class T, class Shape, Operands kOperands, bool kIsCrossed>
+void launch_with_weight(const Cuda& device, const GemmJob& job) {
+  return job.linear.transposed
+             ? launch_form<Config<T, Shape, kOperands, Form::kWeightColumns, kIsCrossed>>(device,
+                                                                                          job)
+             : launch_form<Config<T, Shape, kOperands, Form::kWeightRows, kIsCrossed>>(device, job);
+}
+
 template <class T, class Shape, Operands kOperands = Operands::kAligned>
 void launch_gemm(const Cuda& device, GemmJob job) {
-  if (job.epilogue != Epilogue::kWeightGradient) {
-    return job.linear.transposed
-               ? launch_form<Config<T, Shape, kOperands, Form::kWeightColumns>>(device, job)
-               : launch_form<Config<T, Shape, kOperands, Form::kWeightRows>>(device, job);
+  if constexpr (!std::is_same_v<Shape, PackedShape> && !std::is_same_v<Shape, NarrowShape>) {
+    if (is_crossed(job)) return launch_with_weight<T, Shape, kOperands, true>(device, job);
   }
+  if (job.epilogue != Epilogue::kWeightGradient)
+    return launch_with_weight<T, Shape, kOperands, false>(device, job);
   if constexpr (!std::is_same_v<Shape, PackedShape>) {
     if constexpr (!std::is_same_v<Shape, NarrowShape>) {
       if (job.transposes_out) {
@@ -69,8 +82,8 @@ void launch_gemm(const Cuda& device, GemmJob job) {
 
 /// A packed weight is activated only forward, differentiated only in its adjoint, and not trained.
 inline bool takes_packed(const GemmJob& job) {
-  const Epilogue own = job.linear.transposed ? Epilogue::kActivateBackward : Epilogue::kActivate;
-  return job.linear.packed.is_regular && (job.epilogue == Epilogue::kLinear || job.epilogue == own);
+  return job.linear.packed.is_regular && job.epilogue != Epilogue::kWeightGradient &&
+         !is_crossed(job);
 }
 
 }  // namespace tokenyard::detail::cuda::portable

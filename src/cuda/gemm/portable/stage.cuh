@@ -8,6 +8,7 @@
 
 #include "cuda/common/columns.cuh"
 #include "cuda/common/words.cuh"
+#include "cuda/gemm/portable/shape.cuh"
 #include "cuda/ptx/tensor_cores.cuh"
 
 namespace tokenyard::detail::cuda::portable {
@@ -144,7 +145,7 @@ class MnMajorLoader {
   __device__ MnMajorLoader(const ConstMatrix& matrix, int32_t begin, int32_t end,
                            const int32_t* sources, RunOfLine run_of_line)
       : sources_(sources), stride_(matrix.stride), row_(begin), end_(end) {
-    const ColumnRun run = run_of_line(Own::vector() * kPerVector<T>);
+    const ColumnRun run = run_of_line(opaque(Own::vector()) * kPerVector<T>);
     from_ = row_of<T>(matrix, kGathers ? 0 : row_ + Own::row(0)) + run.first;
     count_ = static_cast<int>(lesser<int64_t>(run.count, kPerVector<T>));
     look_up(0);
@@ -154,7 +155,8 @@ class MnMajorLoader {
   __device__ __forceinline__ void begin_step() {
 #pragma unroll
     for (int i = 0; kGathers && i < Own::kCount; ++i)
-      rows_[i] = shuffle(later_[i * Own::kRowStep / kWarp], Own::row(i) % kWarp);
+      rows_[i] = shuffle(later_[i * Own::kRowStep / kWarp],
+                         opaque(Own::row(0)) + i * Own::kRowStep % kWarp);
     look_up(1);
   }
 
