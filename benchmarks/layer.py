@@ -10,7 +10,7 @@ from torch import Tensor
 
 import tokenyard
 from benchmarks import peers
-from benchmarks.peers import layers
+from benchmarks.peers import flashinfer, layers
 from benchmarks.workloads import SETS, Comparison, Contender, Workload
 
 
@@ -130,6 +130,9 @@ def comparisons(load: Workload) -> Iterator[Comparison]:
     forward = {name: inputs.forward(layer) for name, layer in found.items()}
     if peers.find("triton_kernels", layers.triton_kernels):
         forward["triton_kernels"] = inputs.forward(Layer(layers.TritonKernelsLayer(*experts)))
+    # Its tuning leaves out the narrow tiles that small batches would want.
+    if load.tokens * load.k >= 128 * load.experts and peers.find("FlashInfer", flashinfer.modules):
+        forward["FlashInfer"] = inputs.forward(Layer(flashinfer.FlashInferLayer(*experts)))
     yield Comparison("layer", forward, floors=floors[0], graph_calls=inputs.calls, waiting=waiting)
     yield Comparison(
         "layer, both passes",
