@@ -132,7 +132,8 @@ def comparisons(load: Workload) -> Iterator[Comparison]:
         forward["triton_kernels"] = inputs.forward(Layer(layers.TritonKernelsLayer(*experts)))
     # Its tuning leaves out the narrow tiles that small batches would want.
     if load.tokens * load.k >= 128 * load.experts and peers.find("FlashInfer", flashinfer.modules):
-        forward["FlashInfer"] = inputs.forward(Layer(flashinfer.FlashInferLayer(*experts)))
+        peer = flashinfer.FlashInferLayer(experts[0], experts[1], inputs.ids)
+        forward["FlashInfer"] = inputs.forward(Layer(peer))
     yield Comparison("layer", forward, floors=floors[0], graph_calls=inputs.calls, waiting=waiting)
     yield Comparison(
         "layer, both passes",

@@ -54,9 +54,9 @@ def _quickest(variants: list[Callable[..., Tensor]], *arguments: Any) -> Callabl
 class FlashInferLayer:
     """The first call tunes each GEMM over its wide tiles."""
 
-    def __init__(self, w_up: Tensor, w_down: Tensor) -> None:
+    def __init__(self, w_up: Tensor, w_down: Tensor, all_ids: list[Tensor]) -> None:
         self._w_up, self._w_down = modules()[0].interleave_up_gate_sm90(w_up), w_down
-        self._tiles: dict[int, _Tiles] = {}
+        self._tiles = {id(ids): _tiles_of(ids, len(w_up)) for ids in all_ids}
         self._tuned: list[Callable[..., Tensor]] = []
 
     def _up(self, x: Tensor, tiles: _Tiles, k: int, **tactic: Any) -> Any:
@@ -72,8 +72,6 @@ class FlashInferLayer:
         return y
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        if id(ids) not in self._tiles:
-            self._tiles[id(ids)] = _tiles_of(ids, len(self._w_up))
         tiles, k = self._tiles[id(ids)], ids.shape[1]
         if not self._tuned:
             ups: Any = [
