@@ -5,7 +5,7 @@
 namespace tokenyard::detail::cpu {
 
 Dequantizer::Dequantizer(const Isa& isa, const Packed& packed, int64_t expert)
-    : isa_(isa), packed_(packed), expert_(expert) {
+    : isa_(isa), packed_(packed) {
   const DType dtype = packed.scales.dtype;
   args_ = {.codes = packed.codes_of(expert, 0),
            .stride = packed.codes.stride,

@@ -24,7 +24,6 @@ class Dequantizer {
  private:
   const Isa& isa_;
   const Packed& packed_;
-  int64_t expert_;
   simd::PackedArgs args_;
 };
 

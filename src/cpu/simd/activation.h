@@ -13,7 +13,7 @@ struct VectorMath {
 
   static Floats sigmoid(Floats x) { return TOKENYARD_ISA::sigmoid(x); }
 
-  /// This is abramowitz and Stegun's formula 7.1.26, which is within 1e-7 of the distribution.
+  /// This is Abramowitz and Stegun's formula 7.1.26, which is within 1e-7 of the distribution.
   static void normal(Floats x, Floats& cdf, Floats& pdf) {
     const Floats bell = exponential(x * x * -0.5F);
     const Floats t = 1 / (1 + magnitude(x) * (0.3275911F * 0.70710678F));

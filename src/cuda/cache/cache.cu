@@ -1,5 +1,6 @@
 // One block finds a call's misses and their victims, and a second kernel copies them.
 #include "core/backend.h"
+#include "cuda/common/columns.cuh"
 #include "cuda/common/tuning.h"
 #include "cuda/ptx/intrinsics.cuh"
 #include "cuda/runtime/launch.cuh"
@@ -12,7 +13,6 @@ constexpr int kThreads = 256;
 /// These keep a megabyte in flight, which fills the link. More would slow the calls that hit.
 constexpr int kFetchBlocks = 64;
 constexpr int kVectorsAtOnce = 4;
-constexpr int kVectorBytes = 16;
 
 struct OneBlock {
   int32_t* counters;

@@ -1,4 +1,4 @@
-// These pick a lane out of its warp, and values out of words.
+// These pass values between the lanes of a warp, and pick values out of words.
 #pragma once
 
 #include "cuda/common/tuning.h"
@@ -15,6 +15,16 @@ __device__ __forceinline__ uint32_t word_of(const uint4& vector, int i) {
 template <class T>
 __device__ __forceinline__ float half_of(uint32_t word, int half) {
   return widen(T{static_cast<uint16_t>(word >> half * 16)});
+}
+
+/// This sums over each aligned run of `lanes` lanes, and gives all of them the same bits.
+template <class T>
+__device__ __forceinline__ T sum_of_lanes(T value, int lanes = kWarp) {
+#pragma unroll
+  for (int mask = 1; mask < kWarp; mask *= 2) {
+    if (mask < lanes) value += shuffle_xor(value, mask);
+  }
+  return value;
 }
 
 /// Two lanes whose numbers differ by `mask` transpose their values: the lower one gets both

@@ -3,6 +3,7 @@
 #include "core/backend.h"
 #include "cuda/common/grid.cuh"
 #include "cuda/common/scalars.cuh"
+#include "cuda/common/words.cuh"
 #include "cuda/gemm/span.cuh"
 #include "cuda/runtime/launch.cuh"
 
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(kIndexThreads)
       for (int i = 0; i < kSpan; ++i) sum += a.values[i] * b.values[i];
     }
   }
-  for (int mask = 1; mask < lanes; mask *= 2) sum += shuffle_xor(sum, mask);
+  sum = sum_of_lanes(sum, lanes);
   if (exists && lane == 0) set_float(job.out, slot / k, slot % k, sum);
 }
 

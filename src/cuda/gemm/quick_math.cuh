@@ -17,7 +17,7 @@ struct QuickMath {
 
   __device__ static float sigmoid(float x) { return quick_inverse(1 + quick_exp2(x * -kLog2E)); }
 
-  /// This is abramowitz and Stegun's formula 7.1.26.
+  /// This is Abramowitz and Stegun's formula 7.1.26.
   __device__ static void normal(float x, float& cdf, float& pdf) {
     const float bell = quick_exp2(x * x * (-kLog2E / 2));
     const float t = quick_inverse(1 + fabsf(x) * (0.3275911F * 0.70710678F));

@@ -2,6 +2,7 @@
 // columns, which eight neighbouring threads share.
 //
 // If the job has a weight, its rows' scales are first multiplied into their columns.
+#include "cuda/common/words.cuh"
 #include "cuda/formats/dequantize.cuh"
 #include "cuda/formats/e4m3_rows.cuh"
 #include "cuda/gemm/kernels.h"
@@ -159,8 +160,7 @@ __global__ void __launch_bounds__(kThreads, 3)
       weighted[i] = made.weighted, dot += made.weight;
     }
     if (has_ups) dot = 0;
-#pragma unroll
-    for (int mask = 1; mask < kLanesOfRow; mask *= 2) dot += shuffle_xor(dot, mask);
+    dot = sum_of_lanes(dot, kLanesOfRow);
     if (own.is_inside(round) && !has_ups) Columns<T, kColumns>::store(job.out, row, col, weighted);
 #pragma unroll
     for (int side = 0; side < kSides; ++side) {

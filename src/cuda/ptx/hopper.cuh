@@ -249,16 +249,4 @@ __device__ __forceinline__ void set_registers() {
   }
 }
 
-/// This is the same value, which the compiler can no longer trace. It keeps a branch a branch,
-/// where the compiler would otherwise compute every case and select.
-__device__ __forceinline__ float opaque(float value) {
-  asm volatile("" : "+f"(value));
-  return value;
-}
-
-__device__ __forceinline__ int opaque(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 }  // namespace tokenyard::detail::cuda

@@ -184,6 +184,18 @@ __device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, u
   return a;
 }
 
+/// This is the same value, which the compiler can no longer trace. It would otherwise compute every
+/// case of a branch and select, or derive constants early and keep them all in scarce registers.
+__device__ __forceinline__ float opaque(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+
+__device__ __forceinline__ int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 /// This repeats one half of a word. A 16-bit multiplication takes such an operand for free.
 __device__ __forceinline__ uint32_t repeat_half(uint32_t word, int half) {
   uint16_t halves[2];

@@ -6,6 +6,7 @@
 #include "core/route/job.h"
 #include "cuda/common/scalars.cuh"
 #include "cuda/common/tuning.h"
+#include "cuda/common/words.cuh"
 
 namespace tokenyard::detail::cuda {
 
@@ -15,15 +16,6 @@ constexpr int kRouteThreads = 128;
 
 /// A lane holds choices `lane` and `lane + 32`.
 constexpr int kChoicesPerLane = kMaxRouteChoices / kWarp;
-
-/// The sum over each aligned run of `lanes` lanes, with the same bits in all of them.
-__device__ __forceinline__ float sum_of_lanes(float value, int lanes = kWarp) {
-#pragma unroll
-  for (int mask = 1; mask < kWarp; mask *= 2) {
-    if (mask < lanes) value += shuffle_xor(value, mask);
-  }
-  return value;
-}
 
 template <class T>
 struct Logits {

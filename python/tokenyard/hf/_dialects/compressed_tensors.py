@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from tokenyard._formats.formats import Block, grid_of
+from tokenyard._formats.formats import FORMATS, Block, grid_of
 from tokenyard._formats.weight import QuantizedWeight
 from tokenyard.hf._dialects import nibbles
 from tokenyard.hf._dialects.dialect import (
@@ -132,9 +132,8 @@ class CompressedTensors(Dialect):
         return "" if role == "codes" and is_plain else super().new_ending(scheme, role)
 
     def read(self, scheme: Scheme, stored: Stored) -> QuantizedWeight:
-        per_byte = 1 if scheme.format in ("fp8", "int8") else 2
-        dtypes = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
-        dtype = torch.int32 if scheme.in_words else dtypes.get(scheme.format, torch.uint8)
+        format = FORMATS[scheme.format]
+        per_byte, dtype = format.per_byte, torch.int32 if scheme.in_words else format.codes
         codes = stored.matrices("codes", dtype)
         room = codes.shape[2] * dtype.itemsize * per_byte
         inputs = self._inputs(stored, codes, room, dtype.itemsize * per_byte)

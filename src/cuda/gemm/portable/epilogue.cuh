@@ -221,8 +221,7 @@ class WarpEpilogue {
         } else {
           dot = pre.differentiate(formulas, layout, grads[s], C::shared().weights[row], own.count);
         }
-        dot += shuffle_xor(dot, 1);
-        dot += shuffle_xor(dot, 2);
+        dot = sum_of_lanes(dot, 4);
         if (row >= rows() || own.count <= 0) continue;
         pre.template store<kIsPlain>(row_of<T>(job_.grad_pre, tile_.begin + row), columns(s));
         if (job_.out.data != nullptr) store<kIsPlain>(grads[s], job_.out, row, own);

@@ -9,13 +9,6 @@ namespace tokenyard::detail::cuda::portable {
 /// A warp's share is a few subtiles of so many rows.
 constexpr int kSubtileRows = 16;
 
-/// This hides a value from the optimiser. It would otherwise derive many constants from it before
-/// the first tile, and keep them all in registers that the products need.
-__device__ __forceinline__ int opaque(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 template <int WarpsM, int WarpsN, int WarpColumns, int TileKBytes, int Stages, int BlocksPerSm>
 struct Shape {
   static constexpr int kWarpsM = WarpsM;

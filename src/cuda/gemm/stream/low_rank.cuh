@@ -5,6 +5,7 @@
 
 #include "core/gemm/stream_job.h"
 #include "cuda/common/scalars.cuh"
+#include "cuda/common/words.cuh"
 #include "cuda/gemm/stream/mainloops.cuh"
 
 namespace tokenyard::detail::cuda {
@@ -32,8 +33,7 @@ __device__ void add_low_rank(const StreamJob& job, const SlotGroup& group, const
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) sum += factors[i] * lows[i];
       }
-      sum += shuffle_xor(sum, 1);
-      sum += shuffle_xor(sum, 2);
+      sum = sum_of_lanes(sum, 4);
       if (threadIdx.x % 4 == 0) accumulators[member][place] += sum;
     }
   }

@@ -9,6 +9,7 @@
 
 #include "core/gemm/stream_job.h"
 #include "cuda/common/columns.cuh"
+#include "cuda/common/words.cuh"
 #include "cuda/formats/dequantize.cuh"
 
 namespace tokenyard::detail::cuda {
@@ -211,8 +212,7 @@ struct PlainMainloop {
     for (int i = 0; i < kGroupSlots * kRows; ++i) {
       if (x[i / kRows] == nullptr) break;
       float sum = accumulators[i / kRows][i % kRows];
-      sum += shuffle_xor(sum, 1);
-      sum += shuffle_xor(sum, 2);
+      sum = sum_of_lanes(sum, 4);
       if (in.quarter == 0) out[i / kRows][in.row + i % kRows * 8] = sum;
     }
   }

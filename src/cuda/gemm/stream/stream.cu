@@ -1,6 +1,7 @@
 // This file launches a streamed product, and the two small kernels that may come before it.
 #include "core/backend.h"
 #include "cuda/common/scalars.cuh"
+#include "cuda/common/words.cuh"
 #include "cuda/gemm/kernels.h"
 #include "cuda/gemm/stream/groups.cuh"
 #include "cuda/runtime/launch.cuh"
@@ -40,7 +41,7 @@ __global__ void __launch_bounds__(kLowRankThreads) low_rank_kernel(StreamJob job
     for (int i = 0; i < kBatch; ++i) sum += factors[i] * inputs[i];
   }
   await_inputs();
-  for (int mask = 1; mask < kWarp; mask *= 2) sum += shuffle_xor(sum, mask);
+  sum = sum_of_lanes(sum);
   if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = sum;
   __syncthreads();
   if (threadIdx.x > 0) return;

@@ -249,8 +249,7 @@ class WarpEpilogue {
       Target<T>::out(maps_, job_).send(own, {col, rows.first, 0}, rows.end);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      dots[h] += shuffle_xor(dots[h], 1);
-      dots[h] += shuffle_xor(dots[h], 2);
+      dots[h] = sum_of_lanes(dots[h], 4);
       const int32_t row = rows.first + lane() / 4 + 8 * h;
       if (lane() % 4 == 0 && row < rows.end) row_of<float>(job_.dots, row)[col / kBox] = dots[h];
     }

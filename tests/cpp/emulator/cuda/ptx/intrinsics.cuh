@@ -123,6 +123,8 @@ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
   return narrow_pair<T>(of(0), of(16));
 }
 
+inline int opaque(int value) { return value; }
+
 inline uint32_t repeat_half(uint32_t word, int half) {
   return (word >> 16 * half & 0xffff) * 0x00010001;
 }
