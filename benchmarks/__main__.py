@@ -5,15 +5,13 @@ import ctypes
 import dataclasses
 import json
 import os
-import platform
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-import tokenyard
 from benchmarks import drop_ins, layer, lora, movement, packed, peers, routing, runner
+from benchmarks.report import best_device, setting
 from benchmarks.workloads import MODELS, Workload
 
 SUITES = {
@@ -24,6 +22,7 @@ SUITES = {
     "lora": lora.comparisons,
     "drop-ins": drop_ins.comparisons,
 }
+PROGRAM = "python -m benchmarks"
 CPU_TOKENS = 2048
 PR_SET_THP_DISABLE = 41
 
@@ -43,7 +42,7 @@ def own_shape(text: str) -> Workload:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser(prog=PROGRAM, description=__doc__)
     add = parser.add_argument
     add("--suite", nargs="+", choices=SUITES, default=["movement"])
     add("--model", nargs="+", choices=MODELS, default=[], help="default: all, without --shape")
@@ -59,9 +58,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.gemm:  # before the library first reads it
         os.environ["TOKENYARD_GEMM"] = args.gemm
-    has_gpu = torch.cuda.is_available() and tokenyard.build_info()["cuda_architectures"]
-    args.device = args.device or ("cuda" if has_gpu else "cpu")
-    if args.device == "cuda" and not has_gpu:
+    args.device = args.device or best_device()
+    if args.device == "cuda" and best_device() != "cuda":
         parser.error("--device cuda needs a GPU, and a build of tokenyard with CUDA")
     if args.json and not args.json.parent.is_dir():
         parser.error(f"--json: there is no folder {args.json.parent}")
@@ -77,14 +75,6 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
             for count in counts
         ]
     return [dataclasses.replace(w, dtype=getattr(torch, args.dtype)) for w in loads + args.shape]
-
-
-def hardware(device: str) -> str:
-    if device == "cuda":
-        return torch.cuda.get_device_name()
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
-    return f"{names[0] if names else platform.machine()}, {torch.get_num_threads()} threads"
 
 
 def measurements(args: argparse.Namespace) -> Iterator[runner.Result]:
@@ -107,22 +97,14 @@ def main() -> None:
         raise SystemExit("this system cannot switch huge pages off")
     if args.device == "cuda" and not args.all_configs:
         peers.thin_autotuning()
-    setting = {"hardware": hardware(args.device), "torch": torch.__version__, "dtype": args.dtype}
     results: list[runner.Result] = []
-    report = {
-        "command": " ".join(
-            ["python -m benchmarks", *(a for a in sys.argv[1:] if "json" not in a)]
-        ),
-        **setting,
-        "tokenyard": tokenyard.build_info(),
-        "missing": peers.missing,
-        "results": results,
-    }
+    report = setting(PROGRAM, args.device)
+    report |= {"dtype": args.dtype, "missing": peers.missing, "results": results}
     for result in measurements(args):
         results.append(result)
         if args.json:  # each time, as the peers' autotuning makes a run long enough to interrupt
             args.json.write_text(json.dumps(report).replace(' {"workload"', '\n{"workload"') + "\n")
-    print(", ".join(f"{key}: {value}" for key, value in setting.items()))
+    print(", ".join(f"{key}: {report[key]}" for key in ("hardware", "torch", "dtype")))
     print(runner.table(results))
     for name, reason in peers.missing.items():
         print(f"Missing: {name} ({reason}). docs/performance.md says how to install it.")

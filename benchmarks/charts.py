@@ -124,7 +124,7 @@ def offloading() -> Figure:
     measured = report("offload")
     *cached, resident = measured["results"]
     figure = Figure(figsize=(10, 3.8), layout="constrained")
-    figure.suptitle(f"Qwen3-30B-A3B with 17 GB of int4 experts, on an {measured['device']}")
+    figure.suptitle(f"Qwen3-30B-A3B with 17 GB of int4 experts, on an {measured['hardware']}")
     panels = {
         "generating": {"skewed tokens/s": "skewed routing", "even tokens/s": "even routing"},
         "a prompt of 4,096 tokens": {"prefill tokens/s": "offloaded"},

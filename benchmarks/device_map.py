@@ -10,7 +10,7 @@ from accelerate import dispatch_model
 
 import tokenyard
 from benchmarks import timing, whole_models
-from benchmarks.report import report
+from benchmarks.report import report_on_random_weights
 from tokenyard.hf._offload import offload_block
 
 CACHED_LAYERS = 2.05
@@ -62,7 +62,7 @@ def measurements(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.device_map", description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 4096])
-    report(parser, measurements)
+    report_on_random_weights(parser, measurements)
 
 
 if __name__ == "__main__":

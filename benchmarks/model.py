@@ -9,7 +9,7 @@ import torch
 
 import tokenyard
 from benchmarks import timing, whole_models
-from benchmarks.report import report
+from benchmarks.report import report_on_random_weights
 
 PROMPT, BATCH, RANK = 4096, 2048, 4
 
@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.model", description=__doc__)
     kinds = ["int4", "fp8 products", "bf16", "transformers"]
     parser.add_argument("--experts", nargs="+", choices=kinds, default=kinds)
-    report(parser, measurements)
+    report_on_random_weights(parser, measurements)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import tokenyard
 from benchmarks import whole_models
-from benchmarks.report import report
+from benchmarks.report import report_on_random_weights
 
 PROMPT = 4096
 WARM_UP, TIMED = 150, 50
@@ -69,7 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.offload", description=__doc__)
     add = parser.add_argument
     add("--cache", type=float, nargs="+", default=[1, 4, 8, 12, 0], help="in GB; 0 is resident")
-    report(parser, measurements)
+    report_on_random_weights(parser, measurements)
 
 
 if __name__ == "__main__":

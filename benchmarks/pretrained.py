@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 from unittest.mock import patch
@@ -11,6 +12,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 import tokenyard
+from benchmarks.report import best_device, report
 from tokenyard._formats.formats import FormatName
 
 WINDOW, WINDOWS, NEW_TOKENS = 256, 8, 32
@@ -37,6 +39,39 @@ def decode_rate(model: Any, window: Tensor) -> float:
 
 
 @torch.inference_mode()
+def measurements(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
+    tokens = tokenizer(args.text.read_text(), return_tensors="pt").input_ids[0]
+    if len(tokens) < WINDOW * WINDOWS:
+        raise SystemExit(f"{args.text} has {len(tokens)} tokens, and needs {WINDOW * WINDOWS}")
+    windows = tokens[: WINDOW * WINDOWS].view(WINDOWS, 1, WINDOW).to(best_device())
+
+    models = {}
+    for name in args.ways:
+        format: Any = name if name in get_args(FormatName) else None
+        model = tokenyard.hf.load(args.model, quantize=format, dtype=getattr(torch, args.dtype))
+        models[name] = model.to(windows.device)
+        if name in ("grouped_mm", "eager"):
+            models[name].set_experts_implementation(name)
+    rates = {(name, rate): 0.0 for name in models for rate in (prefill_rate, decode_rate)}
+    for window in windows[: args.turns]:  # The models take turns, and the best turn counts.
+        for name, rate in rates:
+            rates[name, rate] = max(rates[name, rate], rate(models[name], window))
+    for name, model in models.items():
+        yield {
+            "experts": name,
+            "loss": round(mean_loss(model, windows), 3),
+            "weights MB": round(model.get_memory_footprint(return_buffers=False) / 1e6),
+            "prefill tokens/s": round(rates[name, prefill_rate]),
+            "decode tokens/s": round(rates[name, decode_rate], 1),
+        }
+    if "fp8" in models:
+        tokenyard.hf.patch(models["fp8"], allow_fp8=True)
+        with patch("tokenyard.hf._forward.expert_mlp", tokenyard.reference.expert_mlp):
+            loss = mean_loss(models["fp8"], windows)
+        yield {"experts": "the twin of FP8 products", "loss": round(loss, 3)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pretrained", description=__doc__)
     parser.add_argument("model", help="the name or folder of a dense MoE model")
@@ -45,36 +80,7 @@ def main() -> None:
     ways = ["grouped_mm", "eager", "unpacked", *get_args(FormatName)]
     parser.add_argument("--ways", nargs="+", choices=ways, default=ways)
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
-    args = parser.parse_args()
-    on_gpu = torch.cuda.is_available() and tokenyard.build_info()["cuda_architectures"]
-    device = "cuda" if on_gpu else "cpu"
-    tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
-    tokens = tokenizer(args.text.read_text(), return_tensors="pt").input_ids[0]
-    if len(tokens) < WINDOW * WINDOWS:
-        parser.error(f"{args.text} has only {len(tokens)} tokens")
-    windows = tokens[: WINDOW * WINDOWS].view(WINDOWS, 1, WINDOW).to(device)
-
-    models = {}
-    for name in args.ways:
-        format: Any = name if name in get_args(FormatName) else None
-        model = tokenyard.hf.load(args.model, quantize=format, dtype=getattr(torch, args.dtype))
-        models[name] = model.to(device)
-        if name in ("grouped_mm", "eager"):
-            models[name].set_experts_implementation(name)
-    rates = {(name, rate): 0.0 for name in models for rate in (prefill_rate, decode_rate)}
-    for window in windows[: args.turns]:  # The models take turns, and the best turn counts.
-        for name, rate in rates:
-            rates[name, rate] = max(rates[name, rate], rate(models[name], window))
-    print("| experts | loss | weights, MB | prefill, tokens/s | decode, tokens/s |")
-    for name, model in models.items():
-        size = model.get_memory_footprint(return_buffers=False) / 1e6
-        speeds = f"{rates[name, prefill_rate]:.0f} | {rates[name, decode_rate]:.1f}"
-        print(f"| {name} | {mean_loss(model, windows):.3f} | {size:.0f} | {speeds} |", flush=True)
-    if "fp8" not in models:
-        return
-    tokenyard.hf.patch(models["fp8"], allow_fp8=True)
-    with patch("tokenyard.hf._forward.expert_mlp", tokenyard.reference.expert_mlp):
-        print(f"With the twin of FP8 products: {mean_loss(models['fp8'], windows):.3f}")
+    report(parser, measurements)
 
 
 if __name__ == "__main__":

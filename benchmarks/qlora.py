@@ -9,7 +9,7 @@ import torch
 
 import tokenyard
 from benchmarks import whole_models
-from benchmarks.report import report
+from benchmarks.report import report_on_random_weights
 
 
 def measurements(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -42,7 +42,7 @@ def main() -> None:
     add("--cache", type=float, help="offload the experts behind a cache of so many GB")
     add("--loss-chunk", type=int, help="form the logits of so many tokens at a time")
     add("--limit", type=float, nargs="+", help="the GB that torch may take, for each of --tokens")
-    report(parser, measurements)
+    report_on_random_weights(parser, measurements)
 
 
 if __name__ == "__main__":
