@@ -162,9 +162,11 @@ Kernel Gemms::run(std::string_view name, GemmJob job, const Product& product, bo
   const auto first = [&](int64_t part) {
     return static_cast<int32_t>(tiles.num_experts * part / parts);
   };
+  // The other operands may rule out the weight's kernel. They do so for all parts alike.
+  Kernel ran = product.kernel;
   for (int64_t i = 0; i < parts; ++i)
-    launch_gemm(name, stage(job, first(i), first(i + 1)), padding);
-  return product.kernel;
+    ran = launch_gemm(name, stage(job, first(i), first(i + 1)), padding);
+  return ran;
 }
 
 void Gemms::weight_gradient(const Linear& linear, const LinearGradients& out,
