@@ -1,5 +1,7 @@
 """Keeping the experts evenly loaded. These are plain PyTorch, and never wait for the device."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -7,20 +9,30 @@ from tokenyard._ops.lost_loss import guarded
 from tokenyard._runtime import checks
 
 
-def _real_tokens(op: str, name: str, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Gives `values` as wide floats `[T, E]` with zeros for padding, and weights for a mean."""
+def widened(values: Tensor) -> Tensor:
+    return values if values.element_size() >= 4 else values.float()
+
+
+class _Tokens(NamedTuple):
+    values: Tensor
+    """These are wide floats `[T, E]`, with zeros for padding."""
+    is_real: Tensor | None
+    count: Tensor | int
+    """It counts the real tokens, but is at least 1. Without a mask, it costs no launch."""
+
+
+def _real_tokens(op: str, name: str, values: Tensor, mask: Tensor | None) -> _Tokens:
     checks.tensor(op, name, values)
     checks.optional_tensor(op, "mask", mask)
     if not values.is_floating_point() or values.dim() == 0 or values.shape[-1] == 0:
         raise ValueError(f"{op}: {name} is {checks.describe(values)}, but must be floats [..., E]")
-    flat = values.reshape(-1, values.shape[-1]).to(torch.promote_types(values.dtype, torch.float32))
+    flat = widened(values.reshape(-1, values.shape[-1]))
     if mask is None:
-        real = flat.new_ones(flat.shape[0])
-    else:
-        checks.like(op, "mask", mask, values.shape[:-1], name, values)
-        real = (mask != 0).flatten()
-        flat = flat.where(real[:, None], 0)  # Unlike a product, this stops NaN.
-    return flat, real.to(flat.dtype) / real.sum().clamp(min=1)
+        return _Tokens(flat, None, max(flat.shape[0], 1))
+    checks.like(op, "mask", mask, values.shape[:-1], name, values)
+    is_real = (mask != 0).flatten()
+    # Unlike a product, `where` stops NaN.
+    return _Tokens(flat.where(is_real[:, None], 0), is_real, is_real.sum().clamp(min=1))
 
 
 def balance_loss(scores: Tensor, demand: Tensor, *, mask: Tensor | None = None) -> Tensor:
@@ -34,11 +46,11 @@ def balance_loss(scores: Tensor, demand: Tensor, *, mask: Tensor | None = None) 
     >>> balance_loss(torch.full((6, 4), 0.25), torch.tensor([3, 3, 3, 3]))
     tensor(1.)
     """
-    flat, token_weights = _real_tokens("balance_loss", "scores", scores, mask)
+    flat, _, count = _real_tokens("balance_loss", "scores", scores, mask)
     checks.like("balance_loss", "demand", demand, scores.shape[-1:], "scores", scores)
     asked = demand.to(flat.dtype)
     shares = asked / asked.sum().clamp(min=torch.finfo(flat.dtype).tiny)
-    return guarded(flat.shape[1] * ((flat * shares).sum(1) * token_weights).sum())
+    return guarded((flat * shares).sum() * flat.shape[1] / count)
 
 
 def _logsumexp(logits: Tensor) -> Tensor:
@@ -59,8 +71,9 @@ def z_loss(logits: Tensor, *, mask: Tensor | None = None) -> Tensor:
     >>> z_loss(torch.full((5, 1), 3.0))
     tensor(9.)
     """
-    flat, token_weights = _real_tokens("z_loss", "logits", logits, mask)
-    return guarded((_logsumexp(flat).square() * token_weights).sum())
+    flat, is_real, count = _real_tokens("z_loss", "logits", logits, mask)
+    squares = _logsumexp(flat).square()
+    return guarded((squares if is_real is None else squares * is_real).sum() / count)
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from tokenyard._experts.activate import dense_mlp
 from tokenyard._experts.activation import SWIGLU, AnyActivation, check_activation, up_parts
 from tokenyard._experts.arguments import FLOATS, Layer, Linear
 from tokenyard._experts.layer import run
-from tokenyard._ops.balance import balance_loss, z_loss
+from tokenyard._ops.balance import balance_loss, widened, z_loss
 from tokenyard._ops.plan import plan
 from tokenyard._ops.route import Score, route
 from tokenyard._runtime import checks
@@ -263,6 +263,7 @@ class MoE(torch.nn.Module, HoldsExperts):
             y = run(layer._replace(add=add, ids=ids if capacity is None else None, plan=planned))
         if planned is None or not stats:
             return y, None
+        logits = widened(logits)
         balance = balance_loss(self._shares(logits), planned.demand, mask=mask)
         return y, RoutingStats(balance, z_loss(logits, mask=mask), planned.demand)
 
@@ -312,7 +313,6 @@ class MoE(torch.nn.Module, HoldsExperts):
 
     def _shares(self, logits: Tensor) -> Tensor:
         """Gives each score over their sum. Logarithms keep it finite where scores underflow."""
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if self._routing["score"] == "sigmoid":
             logits = functional.logsigmoid(logits)
         elif self._routing["score"] == "sqrtsoftplus":  # Below -30, softplus is exp.
