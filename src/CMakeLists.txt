@@ -39,20 +39,26 @@ add_library(tokenyard_host OBJECT ${host_sources})
 target_include_directories(tokenyard_host PUBLIC ../include .)
 set(host_objects $<TARGET_OBJECTS:tokenyard_host>)
 
-function(add_instruction_set name source)
-  add_library(tokenyard_${name} OBJECT cpu/simd/${source})
+# On x86, GCC interleaves independent instructions only if asked. That speeds these kernels up, but
+# makes the AVX2 GEMM take twice as long.
+set_property(SOURCE cpu/simd/packed_stream.cpp PROPERTY COMPILE_OPTIONS
+             "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
+set(table cpu/simd/kernels.cpp cpu/simd/packed_stream.cpp)
+
+function(add_instruction_set name sources)
+  add_library(tokenyard_${name} OBJECT ${sources})
   target_include_directories(tokenyard_${name} PRIVATE ../include .)
   target_compile_definitions(tokenyard_${name} PRIVATE TOKENYARD_ISA=${name})
   target_compile_options(tokenyard_${name} PRIVATE ${ARGN})
   set(host_objects ${host_objects} $<TARGET_OBJECTS:tokenyard_${name}> PARENT_SCOPE)
 endfunction()
-add_instruction_set(baseline kernels.cpp)
+add_instruction_set(baseline "${table}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_instruction_set(avx2 kernels.cpp -mavx2 -mfma -mf16c)
+  add_instruction_set(avx2 "${table}" -mavx2 -mfma -mf16c)
   set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
-  add_instruction_set(avx512 kernels.cpp ${avx512})
-  add_instruction_set(avx512_bf16 pairs.cpp ${avx512} -mavx512bf16)
-  add_instruction_set(amx pairs.cpp ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
+  add_instruction_set(avx512 "${table}" ${avx512})
+  add_instruction_set(avx512_bf16 cpu/simd/pairs.cpp ${avx512} -mavx512bf16)
+  add_instruction_set(amx cpu/simd/pairs.cpp ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
 endif()
 
 # The binding runs on torch's threads, and must not bring a second OpenMP into the process.

@@ -43,7 +43,7 @@ foreach(isa baseline avx2 avx512 avx512_bf16 amx)
     set_tests_properties(cpu_${isa} PROPERTIES ENVIRONMENT TOKENYARD_CPU_ISA=${isa}
                          SKIP_REGULAR_EXPRESSION "which this CPU lacks")
     add_test(NAME symbols_${isa} COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.sh
-             ${CMAKE_NM} ${isa} $<TARGET_OBJECTS:tokenyard_${isa}>)
+             ${CMAKE_NM} ${isa} $<TARGET_OBJECTS:tokenyard_${isa}> COMMAND_EXPAND_LISTS)
   endif()
 endforeach()
 

@@ -53,7 +53,7 @@ constexpr Kernels kKernels{
     .byte_scales =
         by_format(Formats{}, []<class F>(F) { return kWidenBytes<typename F::ByteScale>; }),
     .dequantize_any = by_format(Formats{}, []<class F>(F) { return &dequantize_any<F>; }),
-    .stream_packed = by_format(Formats{}, []<class F>(F) { return &stream_packed<F>; }),
+    .stream_packed = &kPackedStreams,
     .activate = activate,
     .activate_backward = activate_backward,
 };

@@ -48,6 +48,11 @@ struct RowKernels {
   void (*from_floats)(const float* in, void* row, int64_t width);
 };
 
+/// These are ProductKernels::stream for the rows from `first_row` on, in
+/// Dequantizer::streamed_cols().
+using PackedStreams = ByFormat<void (*)(const PackedArgs& weight, int first_row,
+                                        const Widener& inputs, const StreamArgs& args)>;
+
 struct Kernels {
   RowKernels rows[4];  // These serve float16, bfloat16, float32 and float64.
   ProductKernels products[4];
@@ -72,11 +77,7 @@ struct Kernels {
   /// This dequantises any columns of a row. It may write kMostLanes more values.
   ByFormat<void (*)(const PackedArgs& weight, int row, int col, int count, float* out)>
       dequantize_any;
-  /// This is ProductKernels::stream for the rows from `first_row` on, in
-  /// Dequantizer::streamed_cols().
-  ByFormat<void (*)(const PackedArgs& weight, int first_row, const Widener& inputs,
-                    const StreamArgs& args)>
-      stream_packed;
+  const PackedStreams* stream_packed;
 
   /// This overwrites `gate` with the activation.
   void (*activate)(const Activation& activation, float* gate, const float* up, int count);
