@@ -47,8 +47,16 @@ def _quickest(variants: list[Callable[..., Tensor]], *arguments: Any) -> Callabl
     def timed(variant: Callable[..., Tensor]) -> timing.Timed:
         return lambda _: variant(*arguments)
 
-    times = timing.graph_times([timed(variant) for variant in variants], calls=1)
-    return variants[times.index(min(times))]
+    def fits(variant: Callable[..., Tensor]) -> bool:
+        try:
+            variant(*arguments)
+        except ValueError:  # It refuses clusters that do not divide the shape.
+            return False
+        return True
+
+    fitting = list(filter(fits, variants))
+    times = timing.graph_times([timed(variant) for variant in fitting], calls=1)
+    return fitting[times.index(min(times))]
 
 
 class FlashInferLayer:
