@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 import tokenyard
 from benchmarks.report import best_device, report
+from tokenyard._experts.arguments import Layer
 from tokenyard._formats.formats import FormatName
 
 WINDOW, WINDOWS, NEW_TOKENS = 256, 8, 32
@@ -36,6 +37,16 @@ def decode_rate(model: Any, window: Tensor) -> float:
         out = model(out.logits[:, -1:].argmax(-1), past_key_values=out.past_key_values)
     out.logits.sum().item()
     return NEW_TOKENS / (time.perf_counter() - start)
+
+
+def twin_of_fp8_products(layer: Layer) -> Tensor:
+    """It rounds as Hopper's kernels do, on any device."""
+    assert layer.ids is not None
+    up, down = layer.up.upright(), layer.down.upright()
+    arguments = layer.x, layer.ids, layer.weights, up.weight, down.weight, layer.activation
+    return tokenyard.reference.expert_mlp(
+        *arguments, b_up=up.bias, b_down=down.bias, allow_fp8=True
+    )
 
 
 @torch.inference_mode()
@@ -66,8 +77,7 @@ def measurements(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
             "decode tokens/s": round(rates[name, decode_rate], 1),
         }
     if "fp8" in models:
-        tokenyard.hf.patch(models["fp8"], allow_fp8=True)
-        with patch("tokenyard.hf._forward.expert_mlp", tokenyard.reference.expert_mlp):
+        with patch("tokenyard.hf._forward.run", twin_of_fp8_products):
             loss = mean_loss(models["fp8"], windows)
         yield {"experts": "the twin of FP8 products", "loss": round(loss, 3)}
 

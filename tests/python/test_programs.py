@@ -65,17 +65,33 @@ def test_the_language_model_learns_repeats_and_follows_the_reference(tmp_path):
     assert first + second == pytest.approx(alone, rel=2e-2)
 
 
-def test_the_examples_fine_tune_and_generate_from_packed_and_offloaded_experts(tmp_path):
+def save_tiny_model(folder):
     import transformers
 
-    from checkpoints import eager, load, save_tokenizer
+    from checkpoints import save_tokenizer
 
     words = sorted({*(ROOT / "LICENSE").read_text().split()})
-    save_tokenizer(tmp_path, words)
+    save_tokenizer(folder, words)
     sizes = dict(hidden_size=64, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
     config = transformers.MixtralConfig(vocab_size=len(words), **sizes, num_key_value_heads=1)
-    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path)
+    transformers.MixtralForCausalLM(config).save_pretrained(folder)
 
+
+def test_the_benchmark_of_a_real_model_gives_each_ways_loss(tmp_path):
+    save_tiny_model(tmp_path)
+    text, out = tmp_path / "text", tmp_path / "out.json"
+    text.write_text(2 * (ROOT / "LICENSE").read_text())
+    options = "--ways", "eager", "fp8", "--turns=0", "--json", out
+    done = run("-m", "benchmarks.pretrained", tmp_path, text, *options)
+    assert done.returncode == 0, done.stderr
+    stock, packed, twin = (result["loss"] for result in json.loads(out.read_text())["results"])
+    assert [packed, twin] == pytest.approx([stock, stock], abs=0.01)
+
+
+def test_the_examples_fine_tune_and_generate_from_packed_and_offloaded_experts(tmp_path):
+    from checkpoints import eager, load
+
+    save_tiny_model(tmp_path)
     options = "--quantize=int4", "--length=32", "--steps=12", "--learning-rate=0.01"
     options += "--expert-memory=1MiB", "--merge", "--out", tmp_path / "out"
     launcher = [] if torch.cuda.is_available() else [*TORCHRUN, "2"]
