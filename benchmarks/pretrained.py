@@ -24,8 +24,9 @@ def mean_loss(model: Any, windows: Tensor) -> float:
 
 
 def prefill_rate(model: Any, window: Tensor) -> float:
+    """It leaves out the head, which PyTorch's CPU product copies if it is frozen."""
     start = time.perf_counter()
-    model(window, logits_to_keep=1).logits.sum().item()
+    model.base_model(window).last_hidden_state.sum().item()
     return WINDOW / (time.perf_counter() - start)
 
 

@@ -41,7 +41,7 @@ def setting(program: str, device: str) -> dict[str, Any]:
 def report(parser: argparse.ArgumentParser, measurements: Measurements) -> None:
     parser.add_argument("--json", type=Path, help="also write the results here")
     args = parser.parse_args()
-    whole = setting(parser.prog, best_device()) | {"results": []}
+    whole: dict[str, Any] = setting(parser.prog, best_device()) | {"results": []}
     print(whole["hardware"])
     for result in measurements(args):
         print(", ".join(f"{key}: {value}" for key, value in result.items()), flush=True)

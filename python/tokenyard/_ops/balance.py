@@ -17,7 +17,7 @@ class _Tokens(NamedTuple):
     values: Tensor
     """These are wide floats `[T, E]`, with zeros for padding."""
     is_real: Tensor | None
-    count: Tensor | int
+    divisor: Tensor | int
     """It counts the real tokens, but is at least 1. Without a mask, it costs no launch."""
 
 
