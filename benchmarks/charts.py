@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -14,11 +14,11 @@ COLOURS = {
     "tokenyard": "#0b5cad",
     "SonicMoE": "#e69f00",
     "triton_kernels": "#7a52a1",
+    "FlashInfer": "#8c6d31",
     "TransformerEngine": "#009e73",
     "Liger": "#cc79a7",
     "transformers": "#d55e00",
     "GEMMs alone": "#56b4e9",
-    "torch.compile": "#666666",
     "eager": "#b5b5b5",
 }
 LABELS = {"eager": "PyTorch eager", "copy": "a plain copy"}
@@ -37,6 +37,14 @@ def read(name: str) -> list[Result]:
     return results
 
 
+def bare(axes: Axes, title: str) -> None:
+    """The bars carry their values, so they need no scale."""
+    axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
+    axes.set_xticks([])
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+
+
 def bars(
     axes: Axes, title: str, values: dict[str, float], colours: dict[str, str], places: int
 ) -> None:
@@ -48,30 +56,50 @@ def bars(
         color=[colours[name] for name in names],
     )
     axes.bar_label(drawn, fmt="{:,.0f}", padding=3)
-    axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
-    axes.set(xticks=[], ylim=(len(names) - places - 0.5, len(names) - 0.5), xmargin=0.3)
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)
+    axes.set(ylim=(len(names) - places - 0.5, len(names) - 0.5), xmargin=0.3)
+    bare(axes, title)
 
 
-def layer_by_format(tokens: int) -> dict[str, float]:
-    """Gives the forward pass's times. That of bf16 is FP8's unpacked twin's, as in the docs."""
-    own = [r for r in read("packed") if r["shape"][0] == tokens and "," not in r["operation"]]
-    times = {r["operation"]: r["microseconds"] for r in own}
-    return {format: of["tokenyard"] for format, of in times.items()} | {
-        "bf16": times["fp8"]["unpacked"],
-        "fp8, allow_fp8": times["fp8"]["allow_fp8"],
-    }
+class Race(NamedTuple):
+    """These name a forward pass in the results, our entry in it, and the peers that do the same."""
+
+    operation: str
+    ours: str
+    peers: tuple[str, ...]
+
+
+RACES = {
+    "bf16": Race("layer", "tokenyard", ("SonicMoE", "triton_kernels", "FlashInfer")),
+    "FP8 weights": Race("fp8", "tokenyard", ("Marlin",)),
+    "FP8 products": Race("fp8", "allow_fp8", ("DeepGEMM", "vLLM's Triton")),
+    "int4, GPTQ": Race("symmetric int4", "tokenyard", ("Marlin",)),
+    "MXFP4": Race("mxfp4", "tokenyard", ("Marlin", "triton_kernels")),
+}
+
+
+def beside_best_peers(axes: Axes, tokens: int) -> None:
+    results = [r for r in read("layer") + read("packed") if r["shape"][0] == tokens]
+    by_operation = {r["operation"]: r["microseconds"] for r in results}
+    for row, race in enumerate(RACES.values()):
+        times = by_operation[race.operation]
+        peer = min((name for name in race.peers if name in times), key=times.__getitem__)
+        pair = times[race.ours], times[peer]
+        colours = COLOURS["tokenyard"], COLOURS["eager"]
+        drawn = axes.barh([row - 0.2, row + 0.2], pair, height=0.38, color=colours)
+        axes.bar_label(drawn, [f"{pair[0]:,.0f}", f"{pair[1]:,.0f} {peer}"], padding=3, fontsize=9)
+    axes.set_yticks(range(len(RACES)), list(RACES))
+    axes.set(ylim=(len(RACES) - 0.5, -0.5), xmargin=0.75)
+    bare(axes, f"{tokens:,} token{'s' * (tokens > 1)}, µs")
 
 
 def formats() -> Figure:
-    figure = Figure(figsize=(11, 4.6), layout="constrained")
-    figure.suptitle(f"Qwen3-30B-A3B on an {report('packed')['hardware']}\n")
-    panels = figure.subplot_mosaic("ABC;DDD", height_ratios=[7, 3], gridspec_kw={"hspace": 0.1})
-    for key, tokens in zip("ABC", (32, 2048, 16384), strict=True):
-        times = layer_by_format(tokens)
-        colours = dict.fromkeys(times, COLOURS["tokenyard"]) | {"bf16": COLOURS["GEMMs alone"]}
-        bars(panels[key], f"a layer, {tokens:,} tokens, µs", times, colours, len(times))
+    figure = Figure(figsize=(11, 5), layout="constrained")
+    card = report("packed")["hardware"]
+    figure.suptitle(f"A layer of Qwen3-30B-A3B on an {card}: tokenyard, and the best peer\n")
+    panels = figure.subplot_mosaic("ABC;DDD", height_ratios=[10, 3], gridspec_kw={"hspace": 0.1})
+    for key, tokens in zip("ABC", (1, 2048, 16384), strict=True):
+        beside_best_peers(panels[key], tokens)
+        panels[key].tick_params(labelleft=key == "A")
     resident = {r["experts"]: r["LoRA peak GB"] for r in report("model")["results"]}
     offloaded = {r["tokens"]: r["peak GB"] for r in report("qlora_offloaded")["results"]}
     memory = {
@@ -80,7 +108,7 @@ def formats() -> Figure:
         "int4, offloaded": offloaded[2048],
     }
     colours = dict.fromkeys(memory, COLOURS["tokenyard"])
-    colours["transformers, bf16"] = COLOURS["transformers"]
+    colours["transformers, bf16"] = COLOURS["eager"]
     title = "the GPU's memory for a LoRA step of the whole model on 2,048 tokens, GB"
     bars(panels["D"], title, memory, colours, len(memory))
     return figure
@@ -94,29 +122,11 @@ def overview() -> Figure:
     ]
     figure = Figure(figsize=(11, 4.6), layout="constrained")
     figure.suptitle("Microseconds for 16,384 tokens of Qwen3-30B-A3B, in bf16 on an H100\n")
-    places = [5, 7]  # for bars, in each row of panels
+    places = [6, 6]  # for bars, in each row of panels
     panels = figure.subplots(2, 3, height_ratios=places, gridspec_kw={"hspace": 0.1}).flat
     colours = COLOURS | {"copy": COLOURS["GEMMs alone"]}
     for index, (axes, result) in enumerate(zip(panels, results, strict=True)):
         bars(axes, result["operation"], result["microseconds"], colours, places[index // 3])
-    return figure
-
-
-def by_batch() -> Figure:
-    results = sorted(read("batches") + read("layer"), key=lambda result: result["shape"][0])
-    operations = ["plan", "dispatch", "combine", "combine backward", "layer", "layer, both passes"]
-    figure = Figure(figsize=(11, 6), layout="constrained")
-    figure.suptitle("Qwen3-30B-A3B's shapes by batch size, in bf16 on an H100")
-    lines = {}
-    for axes, operation in zip(figure.subplots(2, 3).flat, operations, strict=True):
-        own = [result for result in results if result["operation"] == operation]
-        for name, colour in reversed(COLOURS.items()):
-            if name in own[0]["microseconds"]:
-                points = [r["shape"][0] for r in own], [r["microseconds"][name] for r in own]
-                lines[LABELS.get(name, name)] = axes.loglog(*points, ".-", color=colour)[0]
-        axes.set(title=operation, xlabel="tokens", ylabel="µs")
-        axes.grid(alpha=0.25)
-    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=4)
     return figure
 
 
@@ -140,5 +150,5 @@ def offloading() -> Figure:
 
 
 if __name__ == "__main__":
-    for draw in formats, overview, by_batch, offloading:
+    for draw in formats, overview, offloading:
         draw().savefig(HERE.parent / "docs" / "images" / f"{draw.__name__}.png", dpi=100)
