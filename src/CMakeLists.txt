@@ -57,7 +57,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_instruction_set(avx2 "${table}" -mavx2 -mfma -mf16c)
   set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
   add_instruction_set(avx512 "${table}" ${avx512})
-  add_instruction_set(avx512_bf16 cpu/simd/pairs.cpp ${avx512} -mavx512bf16)
+  add_instruction_set(avx512_bf16 "cpu/simd/pairs.cpp;cpu/simd/packed_stream.cpp"
+                      ${avx512} -mavx512bf16)
   add_instruction_set(amx cpu/simd/pairs.cpp ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
 endif()
 

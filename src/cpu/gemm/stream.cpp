@@ -155,8 +155,8 @@ class TileMultiplier {
     simd::StreamArgs quick = args;
     quick.size_k = dequantizer.streamed_cols();
     const simd::Widener inputs{kernels_.to_floats, static_cast<int>(size_of(job_.in.dtype))};
-    isa_.kernels->stream_packed->of[static_cast<int>(packed.format)](dequantizer.args(),
-                                                                     first_output, inputs, quick);
+    isa_.packed_streams(job_.in.dtype)
+        .of[static_cast<int>(packed.format)](dequantizer.args(), first_output, inputs, quick);
     add_other_columns(args, dequantizer, first_output);
   }
 

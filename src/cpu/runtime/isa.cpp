@@ -49,7 +49,9 @@ std::vector<Candidate> candidates() {
   all.push_back({{"avx2", &simd::avx2::kKernels}, avx2});
   all.push_back({{"avx512", &simd::avx512::kKernels}, avx2 && avx512});
   const bool pairs = avx2 && avx512 && __builtin_cpu_supports("avx512bf16");
-  all.push_back({{"avx512_bf16", &simd::avx512::kKernels, &simd::avx512_bf16::kKernels}, pairs});
+  all.push_back({{"avx512_bf16", &simd::avx512::kKernels, &simd::avx512_bf16::kKernels,
+                  &simd::avx512_bf16::kPackedStreams},
+                 pairs});
   all.push_back({{"amx", &simd::avx512::kKernels, &simd::amx::kKernels}, pairs && may_use_amx()});
 #elif defined(__aarch64__)
   all.push_back({{"neon", &simd::baseline::kKernels}, true});

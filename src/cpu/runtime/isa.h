@@ -13,6 +13,8 @@ struct Isa {
 
   /// Unless this is null, its products of bfloat16 replace those in `kernels`.
   const simd::ProductKernels* pairs = nullptr;
+  /// Likewise, these stream packed weights for bfloat16 inputs. Xeons with AMX are quicker without.
+  const simd::PackedStreams* pair_streams = nullptr;
 
   // `dtype` must be a float type.
   [[nodiscard]] const simd::RowKernels& rows(DType dtype) const {
@@ -21,6 +23,10 @@ struct Isa {
   [[nodiscard]] const simd::ProductKernels& products(DType dtype) const {
     return dtype == DType::kBFloat16 && pairs != nullptr ? *pairs
                                                          : kernels->products[index_of(dtype)];
+  }
+  [[nodiscard]] const simd::PackedStreams& packed_streams(DType dtype) const {
+    return *(dtype == DType::kBFloat16 && pair_streams != nullptr ? pair_streams
+                                                                  : kernels->stream_packed);
   }
 
  private:

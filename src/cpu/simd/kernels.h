@@ -96,5 +96,8 @@ extern const Kernels kKernels;
 namespace avx512 {
 extern const Kernels kKernels;
 }
+namespace avx512_bf16 {
+extern const PackedStreams kPackedStreams;
+}
 
 }  // namespace tokenyard::detail::simd

@@ -10,8 +10,40 @@ namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
 constexpr int kLaneCodes = 8;
 
+#if defined(__AVX512BF16__)
+// This build takes only bfloat16 inputs. A lane holds its i-th and (i + 4)-th values as a pair, and
+// one instruction multiplies both.
+constexpr int kLaneProducts = kLaneCodes / 2;
+
+inline Floats add_products(Floats a, Floats b, Floats sums) {
+  return _mm512_dpbf16_ps(sums, cast_bits<__m512bh>(a), cast_bits<__m512bh>(b));
+}
+inline Floats first_products(Floats a, Floats b) { return add_products(a, b, Floats{}); }
+inline Floats operand(const Floats (&lines)[kLaneCodes], int i) {
+  return cast_bits<Floats>(cast_bits<Words>(lines[i]) >> 16 |
+                           cast_bits<Words>(lines[i + kLaneProducts]));
+}
+
+inline Shorts upper_halves(Floats values) {
+  return __builtin_convertvector(cast_bits<Words>(values) >> 16, Shorts);
+}
+
+/// The low five bits of each half of a lane choose a value, which bfloat16 must hold exactly.
+inline Floats look_up(Floats low, Floats high, Words places) {
+  const Words table = join(upper_halves(low), upper_halves(high));
+  return cast_bits<Floats>(
+      _mm512_permutexvar_epi16(cast_bits<__m512i>(places), cast_bits<__m512i>(table)));
+}
+#else
+constexpr int kLaneProducts = kLaneCodes;
+
+inline Floats add_products(Floats a, Floats b, Floats sums) { return multiply_add(a, b, sums); }
+inline Floats first_products(Floats a, Floats b) { return a * b; }
+inline Floats operand(const Floats (&lines)[kLaneCodes], int i) { return lines[i]; }
+#endif
+
 /// A LaneValues is made from a step's codes, and from its zeros in every byte of their lanes. Its
-/// at(i) gives each lane's i-th value before scaling, divided by kFactor.
+/// at(i) gives each lane's i-th value or pair before scaling, divided by kFactor.
 template <class Code>
 struct LaneValues {
   static constexpr float kFactor = 1;
@@ -19,7 +51,14 @@ struct LaneValues {
   Words codes;
 
   LaneValues(Words given, Words) : codes(given) {}
-  [[nodiscard]] Floats at(int i) const { return E2m1Values(1, 0).at(codes >> 4 * i); }
+  [[nodiscard]] Floats at(int i) const {
+    const E2m1Values values(1, 0);
+#if defined(__AVX512BF16__)
+    return look_up(values.table, values.table, codes >> 4 * i);
+#else
+    return values.at(codes >> 4 * i);
+#endif
+  }
 };
 
 /// These values are signed bytes of at most 15 in size.
@@ -31,7 +70,12 @@ struct ByteValues {
 
   [[nodiscard]] Floats at(int i) const {
     constexpr Floats kLow{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return _mm512_permutex2var_ps(kLow, cast_bits<__m512i>(halves[i % 2] >> i / 2 * 8), kLow - 16);
+    const Words places = halves[i % 2] >> i / 2 * 8;
+#if defined(__AVX512BF16__)
+    return look_up(kLow, kLow - 16, places);
+#else
+    return _mm512_permutex2var_ps(kLow, cast_bits<__m512i>(places), kLow - 16);
+#endif
   }
 #else
   static constexpr float kFactor = 0x1p-24F;
@@ -106,12 +150,12 @@ class NibbleRows {
             cast_bits<Floats>(pick(load<Words>(scales[r].factors() + first), places_[step]));
         Floats own[kInputs];
 #pragma GCC unroll 8
-        for (int code = 0; code < kLaneCodes; ++code) {
+        for (int code = 0; code < kLaneProducts; ++code) {
           const Floats value = values.at(code);
 #pragma GCC unroll 4
           for (int i = 0; i < kInputs; ++i) {
             const auto x = load<Floats>(in_.values[i] + step * kStep + code * kLanes);
-            own[i] = code == 0 ? value * x : multiply_add(value, x, own[i]);
+            own[i] = code == 0 ? first_products(value, x) : add_products(value, x, own[i]);
           }
         }
 #pragma GCC unroll 4
@@ -141,14 +185,14 @@ class NibbleRows {
     return 1;
   }
 
-  /// This puts each lane's i-th column in the i-th vector, with zeros after the first `count`. Each
-  /// round of zips rotates the bits of a column's place by one.
+  /// This puts each lane's i-th column or pair in the i-th vector, with zeros after the first
+  /// `count`. Each round of zips rotates the bits of a column's place by one.
   static void arrange(float* values, int count) {
     for (int col = count; col < kStep; ++col) values[col] = 0;
     Floats lines[kLaneCodes];
     for (int i = 0; i < kLaneCodes; ++i) lines[i] = load<Floats>(values + i * kLanes);
     for (int round = 1; round < kLanes; round *= 2) zip_halves(lines);
-    for (int i = 0; i < kLaneCodes; ++i) store(values + i * kLanes, lines[i]);
+    for (int i = 0; i < kLaneProducts; ++i) store(values + i * kLanes, operand(lines, i));
   }
 
   const PackedArgs& weight_;
