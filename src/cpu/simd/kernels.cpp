@@ -4,7 +4,6 @@
 #include "cpu/simd/floats.h"
 #include "cpu/simd/formats.h"
 #include "cpu/simd/fp8.h"
-#include "cpu/simd/packed_stream.h"
 #include "cpu/simd/panels.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/scores.h"

@@ -89,13 +89,16 @@ struct Kernels {
 
 namespace baseline {
 extern const Kernels kKernels;
-}
+extern const PackedStreams kPackedStreams;
+}  // namespace baseline
 namespace avx2 {
 extern const Kernels kKernels;
-}
+extern const PackedStreams kPackedStreams;
+}  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;
-}
+extern const PackedStreams kPackedStreams;
+}  // namespace avx512
 namespace avx512_bf16 {
 extern const PackedStreams kPackedStreams;
 }

@@ -1,9 +1,9 @@
-// This multiplies packed weights by a few inputs, and dequantises them in registers.
-#include "cpu/simd/packed_stream.h"
-
+// This multiplies packed weights by a few inputs, and dequantises them in registers. It compiles
+// apart from the other kernels, with options of its own.
 #include <type_traits>
 
 #include "cpu/simd/byte_stream.h"
+#include "cpu/simd/kernels.h"
 #include "cpu/simd/nibble_stream.h"
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
