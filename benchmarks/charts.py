@@ -122,11 +122,10 @@ def overview() -> Figure:
     ]
     figure = Figure(figsize=(11, 4.6), layout="constrained")
     figure.suptitle("Microseconds for 16,384 tokens of Qwen3-30B-A3B, in bf16 on an H100\n")
-    places = [6, 6]  # for bars, in each row of panels
-    panels = figure.subplots(2, 3, height_ratios=places, gridspec_kw={"hspace": 0.1}).flat
+    panels = figure.subplots(2, 3, gridspec_kw={"hspace": 0.1}).flat
     colours = COLOURS | {"copy": COLOURS["GEMMs alone"]}
-    for index, (axes, result) in enumerate(zip(panels, results, strict=True)):
-        bars(axes, result["operation"], result["microseconds"], colours, places[index // 3])
+    for axes, result in zip(panels, results, strict=True):
+        bars(axes, result["operation"], result["microseconds"], colours, places=6)
     return figure
 
 

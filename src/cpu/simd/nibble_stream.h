@@ -16,7 +16,7 @@ constexpr int kLaneCodes = 8;
 constexpr int kLaneProducts = kLaneCodes / 2;
 
 inline Floats add_products(Floats a, Floats b, Floats sums) {
-  return _mm512_dpbf16_ps(sums, cast_bits<__m512bh>(a), cast_bits<__m512bh>(b));
+  return multiply_add_pairs(a, b, sums);
 }
 inline Floats first_products(Floats a, Floats b) { return add_products(a, b, Floats{}); }
 inline Floats operand(const Floats (&lines)[kLaneCodes], int i) {

@@ -21,7 +21,7 @@ struct PairProducts {
     return cast_bits<Floats>(load<uint32_t>(word) + Words{});
   }
   static Floats add(Floats accumulators, Floats a, Floats b) {
-    return _mm512_dpbf16_ps(accumulators, cast_bits<__m512bh>(a), cast_bits<__m512bh>(b));
+    return multiply_add_pairs(a, b, accumulators);
   }
   static Floats read(const void* row, int64_t first, int64_t count) {
     const Element* in = static_cast<const Element*>(row) + first;

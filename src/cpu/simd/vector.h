@@ -230,6 +230,13 @@ inline Words pick(Words words, Words places) {
 #endif
 }
 
+#if defined(__AVX512BF16__)
+/// Each lane of `a` and of `b` holds two bfloat16. This adds both their products to its sum.
+inline Floats multiply_add_pairs(Floats a, Floats b, Floats sums) {
+  return _mm512_dpbf16_ps(sums, cast_bits<__m512bh>(a), cast_bits<__m512bh>(b));
+}
+#endif
+
 inline Floats widen_halves(Shorts halves) {
 #if defined(__AVX512BW__)
   return _mm512_maskz_cvtph_ps(0xffff, cast_bits<__m256i>(halves));
