@@ -40,13 +40,6 @@ inline KOrder order_for(const Linear& linear, Kernel kernel) {
                                                                   : 0};
 }
 
-/// So many of the activation's columns add up to one of a kernel's `dots`.
-inline int dot_columns(Kernel kernel) {
-  const bool is_narrow = kernel == Kernel::kSm90PackedGemm || kernel == Kernel::kPortableGemm ||
-                         kernel == Kernel::kUnalignedGemm;
-  return is_narrow ? kNarrowDotColumns : kDotColumns;
-}
-
 /// A launcher calls this for a form that it lacks, rather than leave its output unwritten.
 [[noreturn]] inline void lacks_form(Kernel kernel) {
   throw std::logic_error("tokenyard: the " + std::string(name_of(kernel)) + " lacks this form");

@@ -21,7 +21,7 @@ class Backward {
     void* shared = arena.matrix(dtype, rows, greater(layer.width(), layer.hidden())).data;
     weighted_ = {shared, dtype, rows, layer.width()};
     grad_rows_ = {shared, dtype, rows, layer.hidden()};
-    dots_ = arena.matrix(sum_dtype(dtype), rows, ceil_div(layer.width(), kNarrowDotColumns));
+    dots_ = arena.matrix(sum_dtype(dtype), rows, ceil_div(layer.width(), kDotColumns));
     const int64_t widest = greater(layer.up.outputs(), layer.hidden());
     tile_sums_ = gemms_.tile_sums(arena, widest);
     if (!call.choice.has_fp8_products()) return;
@@ -91,8 +91,10 @@ class Backward {
  private:
   /// This runs dA with its epilogue, and returns how many `dots` each row has.
   [[nodiscard]] int64_t differentiate(GemmJob job, const LinearGradients& up) const {
-    if (!call_.choice.has_fp8_products() || job.skips_product)
-      return ceil_div(job.width(), dot_columns(gemms_.run("dA", job, call_.choice.down)));
+    if (!call_.choice.has_fp8_products() || job.skips_product) {
+      gemms_.run("dA", job, call_.choice.down);
+      return dots_.cols;
+    }
     // The next product's blocks span several warps of this one, so a second pass rounds them.
     GemmJob product = job;
     product.epilogue = Epilogue::kLinear, product.out = grad_activated_;

@@ -59,7 +59,7 @@ void Gemms::schedule(const RowMap& row_map, const Plan& plan,
   launch("schedule", [&](const auto& on) { backend::schedule(on, job); });
 }
 
-Kernel Gemms::launch_gemm(std::string_view name, GemmJob job, Padding padding) const {
+void Gemms::launch_gemm(std::string_view name, GemmJob job, Padding padding) const {
   const Product product = choose_gemm(job, launch.machine, padding);
   if (const KOrder order = order_for(job.linear, product.kernel); order != job.rows_order) {
     const bool gathers = !has_room_for_tokens(job);
@@ -69,7 +69,6 @@ Kernel Gemms::launch_gemm(std::string_view name, GemmJob job, Padding padding) c
     job.rows = job.spare, job.rows_order = order, job.gathers = job.gathers && !gathers;
   }
   launch(name, [&](const auto& on) { backend::gemm(on, job, product.kernel); }, &product);
-  return product.kernel;
 }
 
 void Gemms::round_rows(std::string_view name, GemmJob job) const {
@@ -143,18 +142,16 @@ GemmJob Gemms::stage(const GemmJob& job, int32_t first, int32_t end) const {
   return part;
 }
 
-Kernel Gemms::run(std::string_view name, GemmJob job, const Product& product, bool by_token) const {
+void Gemms::run(std::string_view name, GemmJob job, const Product& product, bool by_token) const {
   job.schedule = tiles;
   if (!by_token) job.schedule.tokens = tiles.own_rows;
   const bool is_for_weights = job.epilogue == Epilogue::kWeightGradient;
-  if (job.width() == 0 || (is_for_weights ? job.rows.cols : tiles.num_rows) == 0) return {};
+  if (job.width() == 0 || (is_for_weights ? job.rows.cols : tiles.num_rows) == 0) return;
   // A product that reads no weight needs no kernel for its codes.
   if (job.size_k() == 0 && job.linear.packed.is_present)
     job.linear = job.linear.dequantized(job.rows.data);
-  if (product.kernel == Kernel::kSm90Fp8Gemm && job.linear.packed.is_present) {
-    launch_fp8_gemm(name, job, product);
-    return product.kernel;
-  }
+  if (product.kernel == Kernel::kSm90Fp8Gemm && job.linear.packed.is_present)
+    return launch_fp8_gemm(name, job, product);
   Padding padding = pad_operands(job);
   padding.weight = product.staged_experts > 0 && job.size_k() > 0;
   if (!padding.weight) return launch_gemm(name, job, padding);
@@ -162,11 +159,8 @@ Kernel Gemms::run(std::string_view name, GemmJob job, const Product& product, bo
   const auto first = [&](int64_t part) {
     return static_cast<int32_t>(tiles.num_experts * part / parts);
   };
-  // The other operands may rule out the weight's kernel. They do so for all parts alike.
-  Kernel ran = product.kernel;
   for (int64_t i = 0; i < parts; ++i)
-    ran = launch_gemm(name, stage(job, first(i), first(i + 1)), padding);
-  return ran;
+    launch_gemm(name, stage(job, first(i), first(i + 1)), padding);
 }
 
 void Gemms::weight_gradient(const Linear& linear, const LinearGradients& out,

@@ -31,9 +31,9 @@ class Gemms {
                 bool has_weight_gradients) const;
 
   /// `product` is the choice for the job's weight. Without `by_token`, a gather reads each row
-  /// itself and leaves padding out. This returns the kernel that ran.
-  Kernel run(std::string_view name, GemmJob job, const Product& product = {},
-             bool by_token = true) const;
+  /// itself and leaves padding out.
+  void run(std::string_view name, GemmJob job, const Product& product = {},
+           bool by_token = true) const;
 
   /// This writes the job's `rounded_out`, for an FP8 product with its weight.
   void round_rows(std::string_view name, GemmJob job) const;
@@ -57,7 +57,7 @@ class Gemms {
   Padding pad_operands(GemmJob& job) const;
   /// This puts these experts' weights in scratch, and gives the job that multiplies them there.
   [[nodiscard]] GemmJob stage(const GemmJob& job, int32_t first, int32_t end) const;
-  Kernel launch_gemm(std::string_view name, GemmJob job, Padding padding) const;
+  void launch_gemm(std::string_view name, GemmJob job, Padding padding) const;
   void launch_fp8_gemm(std::string_view name, GemmJob job, const Product& product) const;
 
   Matrix staged_;

@@ -136,8 +136,8 @@ LinearGradients checked_gradients(const Check& check, Check::Name name, LinearGr
 
 void check_rows(const Check& check, int64_t num_rows, int64_t num_experts, const Linear& linear) {
   const int32_t rows = check.range("the number of rows", num_rows, 0, kMaxIndex - 1024);
-  const int64_t across = ceil_div(greater(linear.inputs(), linear.outputs()), kDotColumns);
-  const int64_t down = ceil_div(lesser(linear.inputs(), linear.outputs()), kDotColumns) + 1;
+  const int64_t across = ceil_div(greater(linear.inputs(), linear.outputs()), kNarrowColumns);
+  const int64_t down = ceil_div(lesser(linear.inputs(), linear.outputs()), kNarrowColumns) + 1;
   const int64_t row_tiles = greater(rows / kTileRows + num_experts, down * num_experts);
   if (across > kMaxIndex / row_tiles) check.fail("the rows and weights are too large for one call");
 }

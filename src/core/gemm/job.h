@@ -23,8 +23,7 @@ enum class Epilogue : uint8_t {
 };
 
 /// So many of the activation's columns add up to one of `dots`.
-constexpr int kDotColumns = 64;
-constexpr int kNarrowDotColumns = 32;  // The portable GEMM and Hopper's packed one have these.
+constexpr int kDotColumns = 32;
 
 struct GemmJob {
   Epilogue epilogue;

@@ -17,6 +17,8 @@ using Layout = Activation::Layout;
 
 /// With fewer tiles, they are made narrower, so that many threads have work.
 constexpr int64_t kWantedTiles = 64;
+constexpr int kFewestAccumulators = 64;
+static_assert(kFewestAccumulators % kDotColumns == 0);
 
 struct Tile {
   int32_t expert;
@@ -33,7 +35,8 @@ class Tiles {
         width_(is_for_weights_ ? job.out.cols : job.width()),
         per_expert_(ceil_div(job.out.rows, kMostTileRows)),
         down_(is_for_weights_ ? job.schedule.num_experts * per_expert_ : *job.schedule.num_tiles) {
-    for (const int accumulators : {kMostTileAccumulators, kMostTileAccumulators / 2, kDotColumns}) {
+    for (const int accumulators :
+         {kMostTileAccumulators, kMostTileAccumulators / 2, kFewestAccumulators}) {
       columns_ = accumulators / job.accumulators_per_column();
       tiles_n_ = ceil_div(width_, columns_);
       if (count() >= kWantedTiles) break;
@@ -156,22 +159,22 @@ class TileMultiplier {
   }
 
   void differentiate(int32_t row, Span cols, const S* accumulators) {
-    for (int done = 0; done < cols.count; done += kDotColumns) {
-      const int64_t col = cols.first + done;
-      strip_.select(col, kDotColumns);
-      S dot = 0;
-      if (job_.source(row) < 0) {
-        strip_.clear();
-      } else {
-        strip_.load(job_.pre, row);
-        std::copy_n(accumulators + done, strip_.count(), strip_.grad.data());
-        dot = strip_.differentiate(job_.template weight<S>(row));
-      }
-      row_of<S>(job_.dots, row)[col / kDotColumns] = dot;
-      strip_.store(job_.grad_pre, row);
-      if (job_.out.data != nullptr)
-        converter_.write(strip_.grad.data(), address_of(job_.out, row, col), strip_.count());
+    const bool is_padding = job_.source(row) < 0;
+    strip_.select(cols.first, cols.count);
+    if (is_padding) {
+      strip_.clear();
+    } else {
+      strip_.load(job_.pre, row);
+      std::copy_n(accumulators, cols.count, strip_.grad.data());
     }
+    S* dots = row_of<S>(job_.dots, row) + cols.first / kDotColumns;
+    for (int done = 0; done < cols.count; done += kDotColumns) {
+      *dots++ =
+          is_padding ? 0 : strip_.differentiate(job_.template weight<S>(row), done, kDotColumns);
+    }
+    strip_.store(job_.grad_pre, row);
+    if (job_.out.data != nullptr)
+      converter_.write(strip_.grad.data(), address_of(job_.out, row, cols.first), cols.count);
   }
 
   /// The lines are the rows of `out`, whichever operand that is.

@@ -87,17 +87,19 @@ class Strip {
     }
   }
 
-  /// This overwrites `gate` and `up` with their gradients, and `grad` with the weighted activation.
-  /// It returns the strip's share of the weight's gradient.
-  S differentiate(S weight) {
+  /// This overwrites `gate` and `up` with their gradients, and `grad` with the weighted activation,
+  /// in up to `most` columns from the strip's `first`. It returns their share of the weight's
+  /// gradient. Both numbers are whole vectors.
+  S differentiate(S weight, int first = 0, int most = kColumns) {
+    const int count = lesser(most, count_ - first);
     if constexpr (std::is_same_v<S, float>) {
-      return converter_.isa.kernels->activate_backward(activation_, weight, gate.data(), up.data(),
-                                                       grad.data(), count_);
+      return converter_.isa.kernels->activate_backward(activation_, weight, &gate[first],
+                                                       &up[first], &grad[first], count);
     } else {
       const Formulas<ScalarMath<S>> formulas(activation_);
       S dot = 0;
       formulas.visit_kind([&](auto kind) {
-        for (int i = 0; i < count_; ++i) {
+        for (int i = first; i < first + count; ++i) {
           const auto gradients = formulas.backward(kind, gate[i], up[i], grad[i], weight);
           gate[i] = gradients.gate;
           up[i] = gradients.up;

@@ -12,7 +12,7 @@
 
 namespace tokenyard::detail::cuda::portable {
 
-static_assert(kQuadPlaces == kNarrowDotColumns);
+static_assert(kQuadPlaces == kDotColumns);
 
 /// Most jobs have only whole, aligned Spans, and no activation but SwiGLU in halves. Their epilogue
 /// is unrolled and has no branches, which matters because the tensor cores wait for it.
@@ -226,7 +226,7 @@ class WarpEpilogue {
         pre.template store<kIsPlain>(row_of<T>(job_.grad_pre, tile_.begin + row), columns(s));
         if (job_.out.data != nullptr) store<kIsPlain>(grads[s], job_.out, row, own);
         if (lane() % 4 == 0)
-          row_of<Sum<T>>(job_.dots, tile_.begin + row)[own.first / kNarrowDotColumns] = dot;
+          row_of<Sum<T>>(job_.dots, tile_.begin + row)[own.first / kDotColumns] = dot;
       }
     });
   }

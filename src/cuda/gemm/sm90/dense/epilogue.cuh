@@ -213,7 +213,7 @@ class WarpEpilogue {
     const PreFragments fragments{pre, job_.activation.layout == Layout::kInterleaved};
     const FormulasFor<T> formulas(job_.activation);
     // Columns past the end add nothing to the dots: their accumulators and their gates are zeros.
-    float dots[2] = {0, 0};
+    float dots[2][2] = {};
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       Fragment gate;
@@ -231,8 +231,8 @@ class WarpEpilogue {
         gate.words[w] = narrow_pair<T>(low.gate, high.gate);
         up.words[w] = narrow_pair<T>(low.up, high.up);
         weighted.words[w] = narrow_pair<T>(low.weighted, high.weighted);
-        dots[w % 2] += low.weight;
-        dots[w % 2] += high.weight;
+        dots[w % 2][j / 2] += low.weight;
+        dots[w % 2][j / 2] += high.weight;
       }
       fragments.store(j, gate, up);
       weighted.store(own, j);
@@ -249,9 +249,14 @@ class WarpEpilogue {
       Target<T>::out(maps_, job_).send(own, {col, rows.first, 0}, rows.end);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      dots[h] = sum_of_lanes(dots[h], 4);
+      // Four lanes share a row. The even ones add up its first dot, and the odd ones its second.
+      swap_across(1, dots[h][0], dots[h][1]);
+      float dot = dots[h][0] + dots[h][1];
+      dot += shuffle_xor(dot, 2);
       const int32_t row = rows.first + lane() / 4 + 8 * h;
-      if (lane() % 4 == 0 && row < rows.end) row_of<float>(job_.dots, row)[col / kBox] = dots[h];
+      const int32_t place = col / kDotColumns + lane() % 2;
+      if (lane() % 4 < 2 && row < rows.end && place < job_.dots.cols)
+        row_of<float>(job_.dots, row)[place] = dot;
     }
   }
 

@@ -13,7 +13,7 @@ constexpr int kBytesOfA = 2 * kBoxBytes;
 constexpr int kBytesOfB = 4 * kBoxBytes;
 /// A warp has this many rows of each box of results.
 constexpr int kSubtileRows = 16;
-static_assert(kTileRows == 2 * kBox && kDotColumns == kBox);
+static_assert(kTileRows == 2 * kBox && 2 * kDotColumns == kBox);
 
 /// A warpgroup's 64 rows of a tile leave this many values to each lane.
 using Accumulators = float[kTileN / 2];

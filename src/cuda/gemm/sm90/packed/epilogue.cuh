@@ -290,7 +290,7 @@ class WarpEpilogue {
         if (row >= tile_.end) continue;
         pres[j].sorted(layout).store(row_of<T>(job_.grad_pre, row), columns);
         if (job_.out.data != nullptr) weighted.store(row_of<T>(job_.out, row) + columns.first);
-        if (lane() < 4) row_of<float>(job_.dots, row)[tile_.col / kNarrowDotColumns + warp_] = dot;
+        if (lane() < 4) row_of<float>(job_.dots, row)[tile_.col / kDotColumns + warp_] = dot;
       }
     }
   }

@@ -21,7 +21,7 @@ constexpr int kLowStageK = 32;
 constexpr int kTokenBoxBytes = kTileRows * kRowBytes;
 /// Tokens that are not gathered come by TMA, so many rows for each producer warp.
 constexpr int kRowsOfTokenBox = kTileRows / kProducerWarps;
-static_assert(kTileOutputs / kConsumerWarps == kNarrowDotColumns);
+static_assert(kTileOutputs / kConsumerWarps == kDotColumns);
 
 /// Each half is one wgmma's. `accumulator` finds a value in them.
 using Accumulators = float[2][kTileRows / 2];
