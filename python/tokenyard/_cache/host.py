@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from tokenyard._experts.gradients import is_transposed
+from tokenyard._formats.gathering import aligned_bytes
 from tokenyard._formats.weight import QuantizedWeight
-
-_ALIGNMENT = 256
 
 
 class HostLayer(NamedTuple):
@@ -44,7 +43,7 @@ def _parts(weight: Tensor) -> list[Tensor]:
 
 
 def copy_to_host(weights: Sequence[Tensor], *, will_pin: bool) -> HostLayer:
-    size = sum(part.nbytes + -part.nbytes % _ALIGNMENT for w in weights for part in _parts(w))
+    size = sum(aligned_bytes(part) for w in weights for part in _parts(w))
     check_room("ExpertCache", size)
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError):  # Huge pages are quicker to pin, but optional in Linux.
@@ -57,7 +56,7 @@ def copy_to_host(weights: Sequence[Tensor], *, will_pin: bool) -> HostLayer:
         """Each has a storage of its own, as safetensors demands."""
         nonlocal start
         place = torch.frombuffer(pages, dtype=part.dtype, count=part.numel(), offset=start)
-        start += part.nbytes + -part.nbytes % _ALIGNMENT
+        start += aligned_bytes(part)
         return place.view(part.shape).copy_(part)
 
     def whole(weight: Tensor) -> Tensor:

@@ -9,9 +9,14 @@ from torch import Tensor
 _ALIGNMENT = 256
 
 
+def aligned_bytes(part: Tensor) -> int:
+    """A part takes so much of a buffer, so that any kernel can read the next one."""
+    return part.nbytes + -part.nbytes % _ALIGNMENT
+
+
 def joined(parts: Sequence[Tensor]) -> Tensor:
     """On a single rank, the FSDP2 of torch 2.11 hands back only the first of its inputs."""
-    size = sum(part.nbytes + _ALIGNMENT for part in parts)
+    size = sum(map(aligned_bytes, parts))
     flat = parts[0].new_empty(size, dtype=torch.uint8)
     for place, part in zip(parted(flat, parts), parts, strict=True):
         place.copy_(part)
@@ -23,7 +28,7 @@ def parted(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     views, start = [], 0
     for part in like:
         views.append(flat[start : start + part.nbytes].view(part.dtype).view(part.shape))
-        start += part.nbytes + -part.nbytes % _ALIGNMENT
+        start += aligned_bytes(part)
     return views
 
 
