@@ -15,6 +15,7 @@
 #include "core/gemm/stream_job.h"
 #include "core/move/jobs.h"
 #include "core/route/job.h"
+#include "core/route/losses.h"
 #include "tokenyard/device.h"
 
 namespace tokenyard::detail::backend {
@@ -33,6 +34,8 @@ TOKENYARD_BACKEND(void, keep_best, const KeepJob& job, Arena arena);
 
 TOKENYARD_BACKEND(void, route, const RouteJob& job);
 TOKENYARD_BACKEND(void, route_backward, const RouteBackwardJob& job);
+TOKENYARD_BACKEND(void, router_losses, const RouterLossesJob& job);
+TOKENYARD_BACKEND(void, router_losses_backward, const RouterLossesBackwardJob& job);
 
 TOKENYARD_BACKEND(void, spread, const SpreadJob& job);
 TOKENYARD_BACKEND(void, spread_fp8, const SpreadFp8Job& job);

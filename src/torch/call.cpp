@@ -141,6 +141,12 @@ const Tensor& Call::of_kind(Name name, const Tensor& tensor, bool floating) cons
        floating ? "float16, bfloat16, float32 or float64" : "int32 or int64");
 }
 
+ConstMatrix Call::scalar(Name name, const Tensor& tensor) const {
+  check_tensor(name, of_kind(name, tensor, true));
+  expect_dimensions(name, tensor, 0);
+  return make_matrix(const_cast<void*>(tensor.const_data_ptr()), dtype_of(tensor), 1, 1, 1);
+}
+
 ConstMatrix Call::column(Name name, const Tensor& tensor, bool floating) {
   expect_dimensions(name, of_kind(name, tensor, floating), 1);
   return view(name, tensor, 0);
@@ -211,8 +217,9 @@ Output Call::allocate(Shape shape, int32_t dtype, bool has_memory) const {
                                              " Could not allocate a tensor of shape ", shape, "."));
   }
   const Tensor tensor(handle);
-  return {tensor, make_matrix(tensor.mutable_data_ptr(), dtype, count_of(leading(shape)),
-                              shape.back(), shape.back())};
+  const int64_t cols = shape.empty() ? 1 : shape.back();
+  return {tensor,
+          make_matrix(tensor.mutable_data_ptr(), dtype, count_of(leading(shape)), cols, cols)};
 }
 
 Tensor Call::converted(const Tensor& tensor, ScalarType dtype) const {

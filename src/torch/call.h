@@ -37,6 +37,8 @@ class Call : detail::Check {
   ConstMatrix integers(Name name, const Tensor& of) {
     return matrix(name, of_kind(name, of, false));
   }
+  /// This sees a float without dimensions as [1, 1].
+  [[nodiscard]] ConstMatrix scalar(Name name, const Tensor& tensor) const;
   /// This sees a tensor of one dimension, of floats or else of integers, as [n, 1].
   ConstMatrix column(Name name, const Tensor& tensor, bool floating);
   /// This sees `[E, out, in]` floats. It copies only if neither of the last dimensions is dense.

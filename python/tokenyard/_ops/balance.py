@@ -9,10 +9,6 @@ from tokenyard._ops.lost_loss import guarded
 from tokenyard._runtime import checks
 
 
-def widened(values: Tensor) -> Tensor:
-    return values if values.element_size() >= 4 else values.float()
-
-
 class _Tokens(NamedTuple):
     values: Tensor
     """These are wide floats `[T, E]`, with zeros for padding."""
@@ -26,7 +22,7 @@ def _real_tokens(op: str, name: str, values: Tensor, mask: Tensor | None) -> _To
     checks.optional_tensor(op, "mask", mask)
     if not values.is_floating_point() or values.dim() == 0 or values.shape[-1] == 0:
         raise ValueError(f"{op}: {name} is {checks.describe(values)}, but must be floats [..., E]")
-    flat = widened(values.reshape(-1, values.shape[-1]))
+    flat = values.reshape(-1, values.shape[-1]).to(torch.promote_types(values.dtype, torch.float32))
     if mask is None:
         return _Tokens(flat, None, max(flat.shape[0], 1))
     checks.like(op, "mask", mask, values.shape[:-1], name, values)

@@ -8,16 +8,16 @@ from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter, functional
+from torch.nn import Parameter
 from torch.utils import _pytree
 
 from tokenyard._experts.activate import dense_mlp
 from tokenyard._experts.activation import SWIGLU, AnyActivation, check_activation, up_parts
 from tokenyard._experts.arguments import FLOATS, Layer, Linear
 from tokenyard._experts.layer import run
-from tokenyard._ops.balance import balance_loss, widened, z_loss
 from tokenyard._ops.plan import plan
 from tokenyard._ops.route import Score, route
+from tokenyard._ops.router_losses import router_losses
 from tokenyard._runtime import checks
 from tokenyard.distributed import _expert_parallel
 from tokenyard.distributed._exchange import process_group, report_failure
@@ -55,6 +55,7 @@ class _Routed(NamedTuple):
     logits: Tensor
     weights: Tensor
     ids: Tensor
+    is_real: Tensor | None
 
 
 class MoE(torch.nn.Module, HoldsExperts):
@@ -244,7 +245,7 @@ class MoE(torch.nn.Module, HoldsExperts):
             group = self._mesh_group
             experts = experts[0].to_local(), experts[1].to_local()
         try:
-            logits, weights, ids = self._route(x, mask, expert_ids)
+            logits, weights, ids, is_real = self._route(x, mask, expert_ids)
             capacity = self._capacity(x)
             needs_plan = stats or (group is None and capacity is not None)
             planned = plan(ids, self.num_experts, capacity=capacity) if needs_plan else None
@@ -263,9 +264,8 @@ class MoE(torch.nn.Module, HoldsExperts):
             y = run(layer._replace(add=add, ids=ids if capacity is None else None, plan=planned))
         if planned is None or not stats:
             return y, None
-        logits = widened(logits)
-        balance = balance_loss(self._shares(logits), planned.demand, mask=mask)
-        return y, RoutingStats(balance, z_loss(logits, mask=mask), planned.demand)
+        losses = router_losses(logits, planned.demand, is_real, self._routing["score"])
+        return y, RoutingStats(*losses, planned.demand)
 
     def route(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Gives the weights and ids `[..., k]` that `forward` would use, before any capacity.
@@ -287,7 +287,7 @@ class MoE(torch.nn.Module, HoldsExperts):
         weights, ids = route(
             logits, self.k, bias=self.balance_bias, expert_ids=expert_ids, **self._routing
         )
-        return _Routed(logits, weights, ids if real is None else ids.where(real, -1))
+        return _Routed(logits, weights, ids if real is None else ids.where(real, -1), real)
 
     def _logits(self, x: Tensor) -> Tensor:
         """The router is called as a module, so that its hooks and any adapter on it run."""
@@ -310,16 +310,6 @@ class MoE(torch.nn.Module, HoldsExperts):
         return _expert_parallel.Deferred(
             partial(dense_mlp, x, up, down, self.activation), (up, down)
         )
-
-    def _shares(self, logits: Tensor) -> Tensor:
-        """Gives each score over their sum. Logarithms keep it finite where scores underflow."""
-        if self._routing["score"] == "sigmoid":
-            logits = functional.logsigmoid(logits)
-        elif self._routing["score"] == "sqrtsoftplus":  # Below -30, softplus is exp.
-            logits = (
-                functional.softplus(logits.clamp(min=-30)).log().where(logits > -30, logits) / 2
-            )
-        return logits.softmax(-1)
 
     def extra_repr(self) -> str:
         return (

@@ -1,4 +1,4 @@
-// These are the elementary functions of Formulas, for one value at a time.
+// These are the elementary functions of Formulas and TokenLosses, for one value at a time.
 #pragma once
 
 #include <cmath>
@@ -23,6 +23,12 @@ struct ScalarMath {
   using Scalar = S;
 
   TOKENYARD_INLINE static S sigmoid(S x) { return detail::sigmoid(x); }
+  TOKENYARD_INLINE static S exp(S x) { return std::exp(x); }
+  TOKENYARD_INLINE static S log(S x) { return std::log(x); }
+  TOKENYARD_INLINE static S sqrt(S x) { return std::sqrt(x); }
+  TOKENYARD_INLINE static S softplus(S x) {
+    return (x > 0 ? x : 0) + std::log1p(std::exp(-std::abs(x)));
+  }
 
   TOKENYARD_INLINE static void normal(S x, S& cdf, S& pdf) {
     cdf = (1 + std::erf(x * static_cast<S>(0.7071067811865476))) / 2;

@@ -1,7 +1,7 @@
 #include "tokenyard/route.h"
 
 #include "core/backend.h"
-#include "core/check.h"
+#include "core/route/check_logits.h"
 
 namespace tokenyard {
 namespace {
@@ -11,13 +11,9 @@ using detail::Check;
 /// This checks what both passes share.
 detail::Weighing weighing_of(const Check& check, const ConstMatrix& logits, const ConstMatrix& ids,
                              const RouteOptions& options) {
-  check.floats("logits", logits);
-  check.range("the number of tokens", logits.rows);
-  check.range("the number of experts", logits.cols, 1, detail::kMaxRouteExperts);
+  check_logits(check, logits, options.score);
   check.range("k", ids.cols, 1, detail::kMaxRouteChoices);
   check.shape("expert_ids", ids, logits.rows, ids.cols, "one row per token");
-  if (options.score > Score::kSqrtSoftplus)
-    check.fail("score has the unknown value ", static_cast<int64_t>(options.score));
   return {options.score, options.renormalize, static_cast<float>(options.scale)};
 }
 

@@ -6,23 +6,13 @@
 
 #include "core/backend.h"
 #include "core/route/ids.h"
+#include "cpu/route/per_expert.h"
 #include "cpu/runtime/convert.h"
-#include "cpu/runtime/isa.h"
 #include "cpu/runtime/parallel.h"
 
 namespace tokenyard::detail {
 namespace cpu {
 namespace {
-
-/// A token's work, counted in elements as for_ranges does.
-int64_t token_cost(const ConstMatrix& logits) { return 8 * logits.cols + 128; }
-
-template <class T>
-using PerExpert = std::array<T, kMaxRouteExperts + simd::kMostLanes>;
-
-void read_row(const Isa& isa, const ConstMatrix& matrix, int64_t row, PerExpert<float>& out) {
-  isa.rows(matrix.dtype).to_floats(address_of(matrix, row), out.data(), matrix.cols);
-}
 
 /// This is one thread's working memory for a token's logits and scores.
 struct Scorer {

@@ -4,6 +4,7 @@
 #include "cpu/simd/floats.h"
 #include "cpu/simd/formats.h"
 #include "cpu/simd/fp8.h"
+#include "cpu/simd/losses.h"
 #include "cpu/simd/panels.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/scores.h"
@@ -49,6 +50,8 @@ constexpr Kernels kKernels{
     .scores = {softmax, sigmoids, sqrt_softplus},
     .make_keys = make_keys,
     .top_k = top_k,
+    .loss_terms = loss_terms,
+    .loss_gradient = loss_gradient,
     .byte_scales =
         by_format(Formats{}, []<class F>(F) { return kWidenBytes<typename F::ByteScale>; }),
     .dequantize_any = by_format(Formats{}, []<class F>(F) { return &dequantize_any<F>; }),

@@ -9,6 +9,7 @@
 
 #include "cpu/simd/products.h"
 #include "tokenyard/activation.h"
+#include "tokenyard/detail/router_losses.h"
 
 namespace tokenyard::detail::simd {
 
@@ -53,6 +54,15 @@ struct RowKernels {
 using PackedStreams = ByFormat<void (*)(const PackedArgs& weight, int first_row,
                                         const Widener& inputs, const StreamArgs& args)>;
 
+/// This is one token, for the router's losses. The rest of the last vector must hold logits of
+/// minus infinity, and no demand.
+struct LossArgs {
+  Score score;
+  const float* logits;
+  const float* demand;
+  int count;
+};
+
 struct Kernels {
   RowKernels rows[4];  // These serve float16, bfloat16, float32 and float64.
   ProductKernels products[4];
@@ -71,6 +81,9 @@ struct Kernels {
   /// This finds the positions of the k best keys, best first and lower first. `scratch` has room
   /// for count + 1 and `ids` for k + 1.
   void (*top_k)(const uint32_t* keys, int count, int k, int32_t* scratch, int32_t* ids);
+  /// These two are TokenLosses' `terms` and `differentiate`. `out` may be the logits.
+  Losses<float> (*loss_terms)(const LossArgs& args);
+  void (*loss_gradient)(const LossArgs& args, Losses<float> grads, float* out);
 
   /// An entry is null for a format whose scales are never bytes.
   ByFormat<ToFloats> byte_scales;

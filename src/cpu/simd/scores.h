@@ -6,15 +6,19 @@
 
 namespace tokenyard::detail::simd::TOKENYARD_ISA {
 
+inline float largest_lane(Floats x) {
+  float result = x[0];
+  for (int lane = 1; lane < kLanes; ++lane) result = x[lane] > result ? x[lane] : result;
+  return result;
+}
+
 inline float largest(const float* values, int count) {
   Floats best = splat(-__builtin_inff());
   for (int i = 0; i < count; i += kLanes) {
     const auto next = load<Floats>(values + i);
     best = (lane_numbers() + i < count) & (next > best) ? next : best;
   }
-  float result = best[0];
-  for (int lane = 1; lane < kLanes; ++lane) result = best[lane] > result ? best[lane] : result;
-  return result;
+  return largest_lane(best);
 }
 
 inline void softmax(const float* logits, float* scores, int count) {

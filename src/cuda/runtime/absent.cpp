@@ -28,6 +28,8 @@ size_t backend::keep_bytes(const Cuda&, int32_t) { refuse(); }
 void backend::keep_best(const Cuda&, const KeepJob&, Arena) { refuse(); }
 void backend::route(const Cuda&, const RouteJob&) { refuse(); }
 void backend::route_backward(const Cuda&, const RouteBackwardJob&) { refuse(); }
+void backend::router_losses(const Cuda&, const RouterLossesJob&) { refuse(); }
+void backend::router_losses_backward(const Cuda&, const RouterLossesBackwardJob&) { refuse(); }
 void backend::spread(const Cuda&, const SpreadJob&) { refuse(); }
 void backend::spread_fp8(const Cuda&, const SpreadFp8Job&) { refuse(); }
 void backend::reduce(const Cuda&, const ReduceJob&, const RowMap&) { refuse(); }

@@ -21,12 +21,7 @@ Doubles row_of(const Table& table, int64_t row) {
 Doubles scores_of(Doubles logits, Score score) {
   double total = 0;
   for (const double logit : logits) total += std::exp(logit);
-  for (double& x : logits) {
-    const double power = std::exp(x);
-    x = score == Score::kSoftmax   ? power / total
-        : score == Score::kSigmoid ? power / (1 + power)
-                                   : std::sqrt(std::log1p(power));
-  }
+  for (double& x : logits) x = score_of(score, std::exp(x), total);
   return logits;
 }
 

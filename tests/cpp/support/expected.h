@@ -3,6 +3,7 @@
 
 #include <gmock/gmock.h>
 
+#include <cmath>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
@@ -34,6 +35,13 @@ inline double dot(const Table& a, int64_t a_row, const Table& b, int64_t b_row) 
   double total = 0;
   for (int64_t col = 0; col < a.cols(); ++col) total += a.at(a_row, col) * b.at(b_row, col);
   return total;
+}
+
+/// The score of a logit whose exponential is `power`, where its token's add up to `total`.
+inline double score_of(Score score, double power, double total = 1) {
+  return score == Score::kSoftmax   ? power / total
+         : score == Score::kSigmoid ? power / (1 + power)
+                                    : std::sqrt(std::log1p(power));
 }
 
 /// Matches a call that throws std::invalid_argument with these words.
