@@ -101,6 +101,7 @@ def all_cases():
         *(Case(tokens, "int4", offloads=True) for tokens in (1, 12, 600)),
         Case(700, "nvfp4", trains=True, rank=8, offloads=True),
         Case(300, offloads=True),
+        *(Case(10, "fp8", offloads=offloads) for offloads in (False, True)),
         *(Case(2000, format, trains=True) for format in FORMATS),
         *(Case(tokens, format) for format in FORMATS for tokens in (1, 7, 40, 300, 1500)),
     ]

@@ -20,25 +20,49 @@ constexpr int64_t kMostStreamedSlots = 8192;
 /// Beyond this many slots an expert, many experts have several groups.
 constexpr int64_t kSlotsForTeams = 7;
 constexpr int64_t kSlotsForWideTeams = 3;
+/// Wide teams take about 10 microseconds more to start, which so many bytes of codes win back.
+constexpr int64_t kBytesForWideTeams = 128 << 20;
+
+int64_t fewest_tiles(const Layer& layer) {
+  return ceil_div(std::min(layer.up.outputs(), layer.hidden()), kWideTeamOutputs);
+}
 
 /// Neither Hopper's packed GEMM nor its wide teams split K, and their tiles are alike.
 bool fills_hopper(const Layer& layer, const Machine& machine) {
   const auto is_packed_gemm = [&](const Linear& linear) {
     return choose_gemm(linear, layer.num_experts, 0, 0, machine).kernel == Kernel::kSm90PackedGemm;
   };
-  const int64_t tiles = ceil_div(std::min(layer.up.outputs(), layer.hidden()), kWideTeamOutputs);
   return is_packed_gemm(layer.up) && is_packed_gemm(layer.down) &&
-         2 * tiles * layer.num_experts >= machine.gpu.value_or(DeviceInfo{}).multiprocessors;
+         2 * fewest_tiles(layer) * layer.num_experts >=
+             machine.gpu.value_or(DeviceInfo{}).multiprocessors;
 }
 
 bool suits_wide_teams(const Layer& layer, const Machine& machine) {
   return layer.up.lora.a.rows + layer.down.lora.a.rows == 0 && fills_hopper(layer, machine);
 }
 
+/// With few slots an expert, wide teams still read weights more quickly than the packed stream
+/// kernel, if they have enough to read and a tile for nearly every multiprocessor. Where its scales
+/// are cheap and its rows are whole pairs of sectors, that kernel keeps up with them.
+bool has_much_to_read(const Layer& layer, int64_t num_slots, const DeviceInfo& gpu) {
+  const auto keeps_up = [](const Packed& of) {
+    return Formats::kInfos[static_cast<int>(of.format)].has_cheap_scales &&
+           of.cols / of.codes_per_byte % 64 == 0;
+  };
+  const auto bytes = [](const Packed& of) { return of.values() / of.codes_per_byte; };
+  const Packed& up = layer.up.packed;
+  const Packed& down = layer.down.packed;
+  const int64_t experts = std::min<int64_t>(num_slots, layer.num_experts);
+  return !(keeps_up(up) && keeps_up(down)) &&
+         experts * (bytes(up) + bytes(down)) >= kBytesForWideTeams &&
+         10 * experts * fewest_tiles(layer) >= 9 * int64_t{gpu.multiprocessors};
+}
+
 int32_t choose_team(const Layer& layer, int64_t num_slots, const Machine& machine) {
   if (!machine.gpu || !has_fast_codes(layer.up) || !has_fast_codes(layer.down)) return 1;
-  if (num_slots >= kSlotsForWideTeams * layer.num_experts && suits_wide_teams(layer, machine))
-    return kWideTeamGroups;
+  const bool pays = num_slots >= kSlotsForWideTeams * layer.num_experts ||
+                    has_much_to_read(layer, num_slots, *machine.gpu);
+  if (pays && suits_wide_teams(layer, machine)) return kWideTeamGroups;
   return num_slots > kSlotsForTeams * layer.num_experts ? kTeamGroups : 1;
 }
 

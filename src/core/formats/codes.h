@@ -33,6 +33,8 @@ struct FormatInfo {
   WeightBlock block;
   bool has_fixed_block = false;
   bool has_row_scales = false;
+  /// Scales that are powers of two take the fewest instructions, which shifts the best tiling.
+  bool has_cheap_scales = false;
 
   [[nodiscard]] constexpr bool has_two_scales_per_run() const {
     return has_fixed_block && block.inputs == kRun / 2;

@@ -14,7 +14,8 @@ struct Mxfp4 : E2m1 {
                                     .byte_scale_dtype = "float8_e8m0fnu",
                                     .fitted_scales = DType::kByte,
                                     .block = {1, 32},
-                                    .has_fixed_block = true};
+                                    .has_fixed_block = true,
+                                    .has_cheap_scales = true};
 
   /// The scale is the least that brings the block within 7, up to which 6 is the nearest code.
   TOKENYARD_INLINE static Scale fit(float low, float high) {

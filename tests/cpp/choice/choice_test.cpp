@@ -77,7 +77,7 @@ TEST(Choice, PackedWeightsStreamLongerUnlessHoppersGemmFillsTheGpu) {
   Layer adapted = packed_layer();
   adapted.down.lora.a.rows = 8;
   expect_switch(adapted, kHopper, 4 * 128, kPackedStream, kSm90PackedGemm);
-  expect_switch(packed_layer(), kHopper, 3 * 128 - 1, kPackedStream, kWideTeamStream);
+  expect_switch(packed_layer(48), kHopper, 3 * 48 - 1, kPackedStream, kWideTeamStream);
   expect_switch(packed_layer(11), kHopper, 32 * 11, kWideTeamStream, kSm90PackedGemm);
   expect_switch(packed_layer(10), kHopper, 32 * 10, kTeamStream, kSm90PackedGemm);
   for (const Machine& machine : {kAmpere, kPortableHopper}) {
@@ -86,6 +86,22 @@ TEST(Choice, PackedWeightsStreamLongerUnlessHoppersGemmFillsTheGpu) {
   }
   expect_switch({packed(1532, 2048), packed(2048, 766), 128}, kHopper, 2 * 128, kPlainStream,
                 kSm90Gemm);
+}
+
+TEST(Choice, WideTeamsTakeFewSlotsIfTheyHaveMuchToReadAndFillTheGpu) {
+  using enum Kernel;
+  const auto in_mxfp4 = [](Layer layer) {
+    layer.up.packed.format = layer.down.packed.format = WeightFormat::kMxfp4;
+    return layer;
+  };
+  // An expert has 2.25 MiB of codes, so 57 have 128.
+  expect_switch(packed_layer(), kHopper, 56, kPackedStream, kWideTeamStream);
+  // An expert has 16 tiles, so 8 have one for nearly every multiprocessor.
+  expect_switch({packed(28672, 4096), packed(4096, 14336), 8}, kHopper, 7, kPackedStream,
+                kWideTeamStream);
+  expect_switch(in_mxfp4(packed_layer()), kHopper, 3 * 128 - 1, kPackedStream, kWideTeamStream);
+  expect_switch(in_mxfp4({packed(5760, 2880), packed(2880, 2880), 32}), kHopper, 10, kPackedStream,
+                kWideTeamStream);
 }
 
 TEST(Choice, Fp8ProductsNeedHopperAndScalesThatSuitThem) {

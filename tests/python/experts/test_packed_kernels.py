@@ -178,6 +178,16 @@ def test_teams_take_mixed_formats(formats):
     assert_right(ids, [ty.quantize(w.dequantize(BF16), format) for w, format in pairs], tensors)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_large_experts_take_wide_teams_for_a_few_slots(format):
+    if gemm() == "portable":
+        pytest.skip("only Hopper has wide teams")
+    ids, stacks, tensors = packed_problem(format, 5, hidden=2592, width=2464, experts=16)
+    assert "wide-team stream" in ty.explain(tensors[0], ids, tensors[1], *stacks)
+    assert_right(ids, stacks, tensors)
+    assert_right(torch.full_like(ids, -1), stacks, tensors)
+
+
 @pytest.mark.parametrize("tokens", [400, 1000])
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_token_depends_on_neither_its_place_nor_its_neighbours(format, tokens):

@@ -160,8 +160,9 @@ void dense_stream(const Cuda& device, const StreamJob& job, Kernel kernel) {
 }
 
 /// A few slots make few blocks, which each need more loads in flight. Once they would take a second
-/// wave, wide tiles are quicker, if the registers hold them. A short K needs them most, to pay for
-/// a block's start and end. None of these shapes changes a result.
+/// wave, wide tiles are quicker, if the registers hold them. Larger batches gain from the widest,
+/// which pay for a block's start and end, unless K is long and the scales are cheap. None of these
+/// shapes changes a result.
 template <class T, class Format>
 void packed_stream(const Cuda& device, const StreamJob& job, Kernel kernel) {
   constexpr int kShortK = 1024;
@@ -169,7 +170,7 @@ void packed_stream(const Cuda& device, const StreamJob& job, Kernel kernel) {
   using Deep = PackedMainloop<T, Format, 2, kHasNibbles ? 3 : 2>;
   using Wide = PackedMainloop<T, Format, kHasNibbles ? 4 : 2, 2>;
   if (kernel == Kernel::kTeamStream) return launch_teams<T, TeamMainloop<T, Format>>(device, job);
-  if (lists_groups(job) && job.in.cols <= kShortK)
+  if (lists_groups(job) && (job.in.cols <= kShortK || !Format::kInfo.has_cheap_scales))
     return launch_stream<T, PackedMainloop<T, Format, 4, 1>>(device, job);
   const int64_t wave = int64_t{Deep::kBlocksPerSm} * device_info().multiprocessors;
   if (!lists_groups(job) && job.num_slots() * job.count_tiles(Deep::kOutputs) <= wave)
