@@ -15,6 +15,9 @@ constexpr int64_t kStreamedAdaptedOnHopper = 4;
 constexpr int64_t kStreamedOnCpu = 12;
 constexpr int64_t kStreamedBesideAmx = 5;
 constexpr int64_t kStreamedTransposedOnCpu = 8;
+/// Each streamed slot reads its LoRA for itself. Hopper's GEMMs win beyond so many slots times
+/// ranks.
+constexpr int64_t kMostStreamedRanks = 56 << 10;
 /// One block, or one thread, groups all the slots.
 constexpr int64_t kMostStreamedSlots = 8192;
 /// Beyond this many slots an expert, many experts have several groups.
@@ -37,9 +40,8 @@ bool fills_hopper(const Layer& layer, const Machine& machine) {
              machine.gpu.value_or(DeviceInfo{}).multiprocessors;
 }
 
-bool suits_wide_teams(const Layer& layer, const Machine& machine) {
-  return layer.up.lora.a.rows + layer.down.lora.a.rows == 0 && fills_hopper(layer, machine);
-}
+/// This adds up the ranks of both weights' LoRAs.
+int64_t ranks(const Layer& layer) { return layer.up.lora.a.rows + layer.down.lora.a.rows; }
 
 /// With few slots an expert, wide teams still read weights more quickly than the packed stream
 /// kernel, if they have enough to read and a tile for nearly every multiprocessor. Where its scales
@@ -62,20 +64,21 @@ int32_t choose_team(const Layer& layer, int64_t num_slots, const Machine& machin
   if (!machine.gpu || !has_fast_codes(layer.up) || !has_fast_codes(layer.down)) return 1;
   const bool pays = num_slots >= kSlotsForWideTeams * layer.num_experts ||
                     has_much_to_read(layer, num_slots, *machine.gpu);
-  if (pays && suits_wide_teams(layer, machine)) return kWideTeamGroups;
+  if (pays && ranks(layer) == 0 && fills_hopper(layer, machine)) return kWideTeamGroups;
   return num_slots > kSlotsForTeams * layer.num_experts ? kTeamGroups : 1;
 }
 
-int64_t streamed_per_expert(const Layer& layer, const Machine& machine) {
+int64_t most_streamed(const Layer& layer, const Machine& machine) {
+  const int64_t experts = layer.num_experts;
   if (!machine.gpu) {
-    if (machine.has_amx && layer.dtype() == DType::kBFloat16) return kStreamedBesideAmx;
-    return layer.down.transposed ? kStreamedTransposedOnCpu : kStreamedOnCpu;
+    if (machine.has_amx && layer.dtype() == DType::kBFloat16) return kStreamedBesideAmx * experts;
+    return (layer.down.transposed ? kStreamedTransposedOnCpu : kStreamedOnCpu) * experts;
   }
   const auto is_slow = [](const Linear& of) { return of.packed.is_present && !has_fast_codes(of); };
-  if (layer.packed_values() == 0 || is_slow(layer.up) || is_slow(layer.down)) return kStreamedOnGpu;
-  return fills_hopper(layer, machine) && !suits_wide_teams(layer, machine)
-             ? kStreamedAdaptedOnHopper
-             : kStreamedPackedOnGpu;
+  if (layer.packed_values() == 0 || is_slow(layer.up) || is_slow(layer.down))
+    return kStreamedOnGpu * experts;
+  if (ranks(layer) == 0 || !fills_hopper(layer, machine)) return kStreamedPackedOnGpu * experts;
+  return std::min(kStreamedAdaptedOnHopper * experts, kMostStreamedRanks / ranks(layer));
 }
 
 Product stream_kernel(const Linear& linear, const ConstMatrix& in, int64_t width, int32_t team,
@@ -117,10 +120,9 @@ Choice choose_stream(const Layer& layer, const Batch& batch, const Machine& mach
 }
 
 Choice choose(const Layer& layer, const Batch& batch, const Machine& machine) {
-  const int64_t most_slots =
-      layer.dtype() == DType::kFloat64
-          ? -1
-          : std::min(kMostStreamedSlots, streamed_per_expert(layer, machine) * layer.num_experts);
+  const int64_t most_slots = layer.dtype() == DType::kFloat64
+                                 ? -1
+                                 : std::min(kMostStreamedSlots, most_streamed(layer, machine));
   const std::string_view obstacle = batch.trains     ? "a gradient is wanted"
                                     : !batch.has_ids ? "a plan was given, and no ids"
                                     : most_slots < 0 ? "the dtype is float64"

@@ -23,16 +23,17 @@ struct StoredSpan {
   uint4 vectors[kVectors];
 
   /// The first `count` columns from `at`, and zeros after them. `count` may be any number.
+  /// The columns lie `stride` elements apart.
   template <bool kIsKnownWhole = false>
-  __device__ static StoredSpan load(const T* at, int64_t count) {
+  __device__ static StoredSpan load(const T* at, int64_t count, int64_t stride = 1) {
     StoredSpan span;
-    if (is_whole_span<kIsKnownWhole>(at, count)) {
+    if (stride == 1 && is_whole_span<kIsKnownWhole>(at, count)) {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) span.vectors[v] = reinterpret_cast<const uint4*>(at)[v];
     } else {
       T values[kSpan];
 #pragma unroll
-      for (int i = 0; i < kSpan; ++i) values[i] = i < count ? at[i] : T{};
+      for (int i = 0; i < kSpan; ++i) values[i] = i < count ? at[i * stride] : T{};
       memcpy(span.vectors, values, sizeof(values));
     }
     return span;

@@ -77,6 +77,8 @@ TEST(Choice, PackedWeightsStreamLongerUnlessHoppersGemmFillsTheGpu) {
   Layer adapted = packed_layer();
   adapted.down.lora.a.rows = 8;
   expect_switch(adapted, kHopper, 4 * 128, kPackedStream, kSm90PackedGemm);
+  adapted.up.lora.a.rows = 248;
+  expect_switch(adapted, kHopper, 57344 / 256, kPackedStream, kSm90PackedGemm);
   expect_switch(packed_layer(48), kHopper, 3 * 48 - 1, kPackedStream, kWideTeamStream);
   expect_switch(packed_layer(11), kHopper, 32 * 11, kWideTeamStream, kSm90PackedGemm);
   expect_switch(packed_layer(10), kHopper, 32 * 10, kTeamStream, kSm90PackedGemm);

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tokenyard as ty
-from helpers import assert_all_equal, assert_layer_close, assert_matches, layouts
+from helpers import assert_all_equal, assert_layer_close, assert_matches, layouts, streams
 from test_layer import problem
 from tokenyard import Activation, LoRA, reference
 
@@ -74,6 +74,21 @@ def test_strides_and_compiling_change_no_bit(device):
     torch.compiler.reset()
     compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
     assert_all_equal(results(compiled, x, weights, *factors), expected)
+
+
+@pytest.mark.parametrize("rank", [3, 21])
+@pytest.mark.parametrize("factor_dtype", [BF16, torch.float32, torch.float64])
+def test_a_streamed_token_depends_on_neither_its_batch_nor_strides(device, rank, factor_dtype):
+    """On a GPU, the whole batch takes several rows of `a` at a time, and a lone token takes one."""
+    ids, (x, weights, *stacks) = problem(200, BF16, hidden=2120, width=24, experts=300)
+    stacks, factors = stacks[:2], factors_for(stacks[:2], rank, factor_dtype)
+    assert streams(x, ids, weights, *stacks, lora_up=LoRA(*factors[:2]))
+    whole = layer(ty, ids, stacks)(x, weights, *factors)
+    exact = layer(reference, ids, stacks)(*(t.double() for t in (x, weights, *factors)))
+    assert_layer_close(whole, exact)
+    for others in zip(*map(layouts, factors), strict=True):
+        assert torch.equal(layer(ty, ids, stacks)(x, weights, *others), whole)
+        assert torch.equal(layer(ty, ids[7:8], stacks)(x[7:8], weights[7:8], *others), whole[7:8])
 
 
 def test_it_works_with_a_function_as_the_activation(device):

@@ -1,8 +1,8 @@
 // This file launches a streamed product, and the two small kernels that may come before it.
 #include "core/backend.h"
-#include "cuda/common/scalars.cuh"
 #include "cuda/common/words.cuh"
 #include "cuda/gemm/kernels.h"
+#include "cuda/gemm/span.cuh"
 #include "cuda/gemm/stream/groups.cuh"
 #include "cuda/runtime/launch.cuh"
 
@@ -16,37 +16,73 @@ __global__ void __launch_bounds__(kGroupingThreads) group_kernel(StreamJob job) 
 
 constexpr int kLowRankThreads = 256;
 
-/// A block makes one of `job.low`: a slot's input times one row of a.
-__global__ void __launch_bounds__(kLowRankThreads) low_rank_kernel(StreamJob job) {
-  constexpr int kBatch = 8;
-  __shared__ float of_warps[kLowRankThreads / kWarp];
+/// These are eight adjacent columns of a factor's row, from `col`, and zeros beyond its ends.
+template <class F>
+__device__ StoredSpan<F> factor_span(const ConstFactor& of, int32_t expert, int64_t row,
+                                     int64_t col) {
+  const int64_t count = row < of.rows ? of.cols - col : 0;
+  const F* at = static_cast<const F*>(of.data) + place_in(of, expert, row, col);
+  return StoredSpan<F>::load(at, count, of.col_stride);
+}
+
+/// A block makes kRows of `job.low`: a slot's input times so many rows of a, whose type is F. Their
+/// number changes no result.
+template <class T, class F, int kRows>
+__global__ void __launch_bounds__(kLowRankThreads) low_rank_kernel(StreamJob job, uint32_t parts) {
+  __shared__ float of_warps[kRows][kLowRankThreads / kWarp];
   const ConstFactor& a = job.linear.lora.a;
-  const auto slot = static_cast<int32_t>(blockIdx.x / static_cast<uint32_t>(a.rows));
-  const uint32_t row = blockIdx.x % static_cast<uint32_t>(a.rows);
+  const auto slot = static_cast<int32_t>(blockIdx.x / parts);
+  const int64_t first_row = blockIdx.x % parts * kRows;
   if (job.is_first) await_inputs();
   const int32_t expert = job.expert(slot);
-  float sum = 0;
-  for (int64_t first = threadIdx.x; expert >= 0 && first < a.cols;
-       first += kBatch * kLowRankThreads) {
-    const auto col = [&](int i) { return first + i * kLowRankThreads; };
-    const auto is_inside = [&](int i) { return col(i) < a.cols; };
-    float factors[kBatch];
-    float inputs[kBatch];
-    load_floats(elements_of(a), factors, is_inside,
-                [&](int i) { return place_in(a, expert, row, col(i)); });
-    await_inputs();
-    load_floats(job.in, inputs, is_inside,
-                [&](int i) { return slot / job.slots_per_row * job.in.stride + col(i); });
+  const T* input = row_of<T>(job.in, slot / job.slots_per_row);
+  float sums[kRows] = {};
+  for (int64_t col = threadIdx.x * kSpan; expert >= 0 && col < a.cols;
+       col += kLowRankThreads * kSpan) {
+    StoredSpan<F> stored[kRows];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) sum += factors[i] * inputs[i];
+    for (int r = 0; r < kRows; ++r) stored[r] = factor_span<F>(a, expert, first_row + r, col);
+    await_inputs();
+    const auto x = Span<T>::load(input + col, a.cols - col);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const auto factors = Span<F>::of(stored[r]);
+#pragma unroll
+      for (int i = 0; i < kSpan; ++i)
+        sums[r] = fmaf(static_cast<float>(factors.values[i]), x.values[i], sums[r]);
+    }
   }
   await_inputs();
-  sum = sum_of_lanes(sum);
-  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = sum;
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    const float sum = sum_of_lanes(sums[r]);
+    if (lane() == 0) of_warps[r][threadIdx.x / kWarp] = sum;
+  }
   __syncthreads();
-  if (threadIdx.x > 0) return;
-  for (int warp = 1; warp < kLowRankThreads / kWarp; ++warp) sum += of_warps[warp];
-  job.low[blockIdx.x] = job.linear.lora.scale * sum;
+  const int64_t row = first_row + threadIdx.x;
+  if (threadIdx.x >= kRows || row >= a.rows) return;
+  float total = 0;
+  for (const float sum : of_warps[threadIdx.x]) total += sum;
+  job.low[slot * a.rows + row] = job.linear.lora.scale * total;
+}
+
+/// A few slots need many blocks to keep enough loads in flight. Many slots need few, since starting
+/// one takes longer than its work on a single row.
+template <class T>
+void launch_low_rank(const Cuda& device, const StreamJob& job) {
+  constexpr int kManyRows = 8;
+  const ConstFactor& a = job.linear.lora.a;
+  if (a.rows == 0) return;
+  visit_float(a.dtype, [&]<class F>(F) {
+    const auto run = [&]<int kRows>(std::integral_constant<int, kRows>) {
+      const auto parts = static_cast<uint32_t>(ceil_div(a.rows, kRows));
+      launch<low_rank_kernel<T, F, kRows>>(device, int64_t{job.num_slots()} * parts,
+                                           kLowRankThreads, job, parts);
+    };
+    job.num_slots() * a.rows > 4 * int64_t{device_info().multiprocessors}
+        ? run(std::integral_constant<int, kManyRows>{})
+        : run(std::integral_constant<int, 1>{});
+  });
 }
 
 }  // namespace
@@ -58,8 +94,8 @@ void backend::stream(const Cuda& device, const StreamJob& job, Kernel kernel) {
     const int64_t threads = lesser<int64_t>(round_up(job.num_slots(), kWarp), kGroupingThreads);
     launch<group_kernel>(device, 1, static_cast<int>(threads), job);
   }
-  launch<low_rank_kernel>(device, job.num_slots() * job.linear.lora.a.rows, kLowRankThreads, job);
   visit_float(job.in.dtype, [&]<class T>(T) {
+    if constexpr (sizeof(T) <= 4) launch_low_rank<T>(device, job);
     if constexpr (TOKENYARD_HAS_SM90 && sizeof(T) == 2) {
       if (kernel == Kernel::kWideTeamStream) {
         return visit_format(job.linear.packed.format, [&]<class Format>(Format) {
