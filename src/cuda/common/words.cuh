@@ -27,6 +27,13 @@ __device__ __forceinline__ T sum_of_lanes(T value, int lanes = kWarp) {
   return value;
 }
 
+/// This gives each lane the largest value in its aligned run of `lanes` lanes. None may be NaN.
+template <class T>
+__device__ __forceinline__ T max_of_lanes(T value, int lanes = kWarp) {
+  for (int mask = 1; mask < lanes; mask *= 2) value = greater(value, shuffle_xor(value, mask));
+  return value;
+}
+
 /// Two lanes whose numbers differ by `mask` transpose their values: the lower one gets both
 /// `first`s, and the upper one both `second`s. The whole warp must call this.
 template <class T>

@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "cuda/common/columns.cuh"
+#include "cuda/common/words.cuh"
 
 namespace tokenyard::detail::cuda {
 
@@ -37,9 +38,7 @@ __device__ __forceinline__ uint32_t largest_of_block(const float (&values)[kCode
   uint32_t largest = 0;
 #pragma unroll
   for (const float value : values) largest = greater(largest, bits_of_float(value) & 0x7fffffffU);
-  for (int mask = block / kCodes / 2; mask > 0; mask /= 2)
-    largest = greater(largest, shuffle_xor(largest, mask));
-  return largest;
+  return max_of_lanes(largest, block / kCodes);
 }
 
 /// This is a block's scale in an FP8 product. It passes NaN on, and its inverse is finite.

@@ -26,12 +26,7 @@ struct WarpToken : ScalarMath<Sum<T>> {
       : logits(row_of<T>(all, token)), demands(demand), count(static_cast<int>(all.cols)) {}
 
   __device__ static S sum(S value) { return sum_of_lanes(value); }
-
-  __device__ static S max(S value) {
-#pragma unroll
-    for (int mask = 1; mask < kWarp; mask *= 2) value = greater(value, shuffle_xor(value, mask));
-    return value;
-  }
+  __device__ static S max(S value) { return max_of_lanes(value); }
 
   template <class Visit>
   __device__ void for_each(Visit visit) const {

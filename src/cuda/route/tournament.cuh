@@ -176,7 +176,7 @@ class Tournament {
         const uint64_t entry = uint64_t{keys_[cell(expert)]} << 32 | static_cast<uint32_t>(expert);
         if (entry < ceiling) best = greater(best, entry);
       }
-      for (int mask = 1; mask < lanes; mask *= 2) best = greater(best, shuffle_xor(best, mask));
+      best = max_of_lanes(best, lanes);
       sum += value_of(static_cast<uint32_t>(best >> 32));
       ceiling = best;
     }
