@@ -17,15 +17,15 @@ __device__ void add_low_rank(const StreamJob& job, const SlotGroup& group, const
                              float (&accumulators)[kGroupSlots][kOutputs]) {
   constexpr int kBatch = 4;
   constexpr int kAtOnce = kStreamThreads / 4;
-  constexpr int kRounds = ceil_div(kOutputs, kAtOnce);
+  constexpr int kRounds = kOutputs / kAtOnce;
+  static_assert(kOutputs % kAtOnce == 0);
   const ConstFactor& b = job.linear.lora.b;
   const auto place = [](int round) { return static_cast<int>(threadIdx.x / 4) + round * kAtOnce; };
   for (int64_t start = 0; start < b.cols && group.slots[0] >= 0; start += 4 * kBatch) {
     const int64_t first = start + threadIdx.x % 4 * kBatch;
     float factors[kRounds * kBatch];
     load_floats(
-        elements_of(b), factors,
-        [&](int i) { return first + i % kBatch < b.cols && place(i / kBatch) < kOutputs; },
+        elements_of(b), factors, [&](int i) { return first + i % kBatch < b.cols; },
         [&](int i) {
           return place_in(b, group.expert, tile.output_or(place(i / kBatch), 0),
                           first + i % kBatch);
@@ -41,8 +41,7 @@ __device__ void add_low_rank(const StreamJob& job, const SlotGroup& group, const
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) sum += factors[round * kBatch + i] * lows[i];
         sum = sum_of_lanes(sum, 4);
-        if (threadIdx.x % 4 == 0 && place(round) < kOutputs)
-          accumulators[member][place(round)] += sum;
+        if (threadIdx.x % 4 == 0) accumulators[member][place(round)] += sum;
       }
     }
   }
